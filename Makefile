@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test bench
+
+demo: .venv/installed-base
+	$(BIN)/strew demo
+
+test: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+bench: .venv/installed-bench
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	$(BIN)/python benchmarks/session.py $(MODELS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	touch $@

@@ -1,0 +1,3 @@
+from strew.commands.main import main
+
+main()

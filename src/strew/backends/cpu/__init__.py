@@ -1,0 +1,1 @@
+"""Compiles loops to native code through LLVM, and runs them on a pool of threads."""

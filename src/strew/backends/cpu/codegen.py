@@ -1,0 +1,201 @@
+"""Generates the kernel for a loop nest: picks the vector shape, and writes the loops."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+from strew.backends.cpu import jit
+from strew.backends.cpu.emitter import FAULT, MAX_DENSE_STRIDE, Emitter
+from strew.ir import loops, polynomial
+from strew.ir.expr import ONE, Buffer, Expr, Op, Shape, find, walk
+
+# Eight 256-bit registers: a row of this size is summed without touching memory.
+_ROW_BYTES = 256
+_STREAM_BYTES = 64
+_VECTOR_BYTES = 32
+# A fixed extent above this is long enough to be divided among threads.
+_MAX_FIXED_ROW = 4096
+_CACHED_KERNELS = 1024
+
+
+@dataclass(frozen=True)
+class FlatNest:
+    """`target = value` at each point of the domain. Nests that differ only in names are equal."""
+
+    domain: Shape
+    target: Expr  # a load from the first of `buffers`
+    value: Expr
+    independent: int  # so many trailing loops are free of conflicts
+    grain: Expr  # a task takes a multiple of so many points
+    buffers: tuple[Buffer, ...]
+    params: int
+
+
+@functools.lru_cache(maxsize=_CACHED_KERNELS)
+def compile_nest(nest: FlatNest) -> jit.Compiled:
+    return jit.Compiled(_Generator(_simplified(nest)).text())
+
+
+def _simplified(nest: FlatNest) -> FlatNest:
+    """Without loops of one step or divisions that a split removes, and with long inner loops."""
+    domain = nest.domain
+    exprs: tuple[Expr, ...] = (nest.target, nest.value)
+    ordered = len(domain) - nest.independent  # the loops before this position keep their order
+    while found := loops.find_flattened(domain, exprs):
+        domain, exprs = loops.split(domain, exprs, *found)
+        ordered += found[0] < ordered
+    ordered -= sum(var.extent is ONE for var in domain[:ordered])
+    domain, exprs = loops.reorder(domain, exprs, [var for var in domain if var.extent is not ONE])
+    for at in reversed(range(ordered, len(domain) - 1)):
+        domain, exprs = loops.merge(domain, exprs, at) or (domain, exprs)
+    target, value = exprs
+    return replace(
+        nest, domain=domain, target=target, value=value, independent=len(domain) - ordered
+    )
+
+
+class _Generator:
+    """A task's points are walked in runs along one loop, with the fixed row inside it."""
+
+    def __init__(self, nest: FlatNest) -> None:
+        self._nest = nest
+        self._code, pointers, params = jit.begin_kernel(len(nest.buffers), nest.params)
+        addresses = dict(zip(nest.buffers, pointers, strict=True))
+        self._emit = Emitter(self._code, addresses, params, nest.buffers[0])
+        self._widths = self._tile_widths()
+        self._row = self._fixed_row() if self._widths else ()
+        self._walked = nest.domain[: len(nest.domain) - len(self._row)]
+
+    def text(self) -> str:
+        code = self._code
+        if self._walked:
+            self._walk_task()
+        else:
+            with code.when(code("icmp eq i64 %task, 0")):
+                self._point()
+        code.do("ret i32 0")
+        code.begin(FAULT)
+        code.do("ret i32 1")
+        return code.text()
+
+    def _strides(self, var: Expr) -> list[int | None] | None:
+        """Each access's stride along a loop, the target's first. None if control flow uses it."""
+        nest = self._nest
+        for part in walk(nest.target, nest.value):
+            steering = {Op.CASE: part.args[:1], Op.FOLD: part.args[2:4]}.get(part.op, ())
+            if any(var in expr.variables for expr in steering):
+                return None
+        accesses = [nest.target, *find(Op.LOAD, nest.value)]
+        slopes = [polynomial.slope(access.args[0], var) for access in accesses]
+        return [s.payload if s is not None and s.op is Op.CONST else None for s in slopes]
+
+    def _tile_widths(self) -> list[int]:
+        """The vector lengths for the innermost loop, longest first. Empty if it runs on scalars."""
+        nest = self._nest
+        strides = self._strides(nest.domain[-1]) if nest.independent else None
+        if strides is None or strides[0] != 1:
+            return []
+        varying = [part for part in walk(nest.value) if nest.domain[-1] in part.variables]
+        data = [part for part in varying if part.op is Op.LOAD or part.dtype.kind != "i"]
+        size = max(part.dtype.itemsize for part in [nest.target, *data])
+        narrow = min(_VECTOR_BYTES // size, 8)
+        is_costly = any(part.op in (Op.EXP, Op.SQRT, Op.DIV) for part in varying)
+        if any(stride is None or abs(stride) > MAX_DENSE_STRIDE for stride in strides):
+            return [narrow] if is_costly else []  # lanes are then loaded one by one
+        is_row = nest.value.has(Op.FOLD) or nest.domain[-1].extent.op is Op.CONST
+        is_simple = not nest.value.has(Op.EXP) and all(stride in (0, 1) for stride in strides)
+        wide = min((_ROW_BYTES if is_row and is_simple else _STREAM_BYTES) // size, 64)
+        return [wide, narrow]
+
+    def _fixed_row(self) -> Shape:
+        """The trailing loops of fixed extent: the last, and others that fit in its vector."""
+        nest = self._nest
+        row: Shape = ()
+        for var in reversed(nest.domain[len(nest.domain) - nest.independent :]):
+            if var.extent.op is not Op.CONST or var.extent.payload > _MAX_FIXED_ROW:
+                break
+            size, strides = _points(row), self._strides(var)
+            fits = size * var.extent.payload <= self._widths[0]
+            if row and not (fits and strides and strides[0] == size and None not in strides):
+                break
+            row = (var, *row)
+        return row
+
+    def _walk_task(self) -> None:
+        code, emit = self._code, self._emit
+        extents = [emit.value(var.extent) for var in self._walked]
+        points = functools.reduce(lambda left, right: code(f"mul i64 {left}, {right}"), extents)
+        grain = code(f"udiv i64 {emit.value(self._nest.grain)}, {_points(self._row)}")
+        grain = code.call("i64", "llvm.umax.i64", ("i64", grain), ("i64", 1))
+        units = jit.task_range(code, code(f"udiv i64 {points}, {grain}"))
+        start, stop = (code(f"mul i64 {unit}, {grain}") for unit in units)
+        left = code.variable("i64", code(f"sub i64 {stop}, {start}"))
+        counters: list[Variable] = []
+        for extent in reversed(extents):
+            counters.insert(0, code.variable("i64", code(f"urem i64 {start}, {extent}")))
+            start = code(f"udiv i64 {start}, {extent}")
+        with code.repeat() as finished:
+            code.exit_if(code(f"icmp eq i64 {left.get()}, 0"), finished)
+            first = counters[-1].get()
+            end = code(f"add i64 {first}, {left.get()}")
+            end = code.call("i64", "llvm.umin.i64", ("i64", end), ("i64", extents[-1]))
+            left.set(code(f"sub i64 {left.get()}, {code(f'sub i64 {end}, {first}')}"))
+            with emit.scope(
+                {var: c.get() for var, c in zip(self._walked[:-1], counters, strict=False)}
+            ):
+                self._run(first, end)
+            counters[-1].set(0)
+            carry = "1"
+            for counter, extent in reversed(list(zip(counters, extents, strict=True))[:-1]):
+                following = code(f"add i64 {counter.get()}, {carry}")
+                wraps = code(f"icmp eq i64 {following}, {extent}")
+                counter.set(code(f"select i1 {wraps}, i64 0, i64 {following}"))
+                carry = code(f"zext i1 {wraps} to i64")
+
+    def _run(self, start: str, stop: str) -> None:
+        code, emit, var = self._code, self._emit, self._walked[-1]
+        self._hoist((var, *self._row))
+        position = code.variable("i64", start)
+        for width in [1] if self._row else dict.fromkeys([*self._widths, 1]):
+            with code.advance(position, stop, width) as at, emit.scope({var: at}, {var: width}):
+                self._point()
+
+    def _point(self) -> None:
+        """One step of the walked loops: the whole fixed row, in tiles."""
+        if not self._row:
+            return self._assign()
+        code, (*outer, last) = self._code, self._row
+        self._hoist(self._row)
+        extent: int = last.extent.payload
+        width = min(self._widths[0], extent)
+        whole = extent - extent % width
+
+        def tile(first: str, count: int) -> None:
+            counts = {**{var: var.extent.payload for var in outer}, last: count}
+            with self._emit.scope({**dict.fromkeys(outer, "0"), last: first}, counts):
+                self._assign()
+
+        if whole == width:
+            tile("0", width)
+        else:
+            with code.advance(code.variable("i64", 0), whole, width) as first:
+                tile(first, width)
+        if whole < extent:
+            tile(str(whole), extent - whole)
+
+    def _hoist(self, unbound: Shape) -> None:
+        for expr in (self._nest.target.args[0], self._nest.value):
+            self._emit.hoist(expr, unbound)
+
+    def _assign(self) -> None:
+        nest = self._nest
+        if self._row and self._walked and _points(self._row) * nest.target.dtype.itemsize >= 32:
+            for expr in (
+                (nest.value,) if nest.target in walk(nest.value) else (nest.target, nest.value)
+            ):
+                self._emit.prefetch(expr, self._walked[-1])
+        self._emit.store(nest.target, nest.value)
+
+
+def _points(row: Shape) -> int:
+    return math.prod(var.extent.payload for var in row)

@@ -1,0 +1,149 @@
+"""The schedules that apply updates as they come: to the result itself, or to private copies."""
+
+from dataclasses import replace
+
+from strew.backends.cpu.kernel import Filler, Kernel, Machine, Nest
+from strew.ir import algebra, facts, loops
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, find, load, node, variable, variables
+from strew.ir.host import Env
+from strew.ir.polynomial import product, total
+from strew.ir.reductions import COUNT, Accumulator
+from strew.ir.statements import Gather, Scatter
+
+
+def in_memory_order(scatter: Scatter) -> Scatter:
+    """The loops in the order of the result's axes. Updates that can meet keep their order."""
+    free = facts.separated(scatter)
+    moving = [axis for axis, c in enumerate(scatter.coords) if not c.variables <= free.keys()]
+    steering = {var for axis in moving for var in scatter.coords[axis].variables}
+    # A loop that an index also runs along stays where it is, so that the index is read in order.
+    pinned = min(moving, default=0)
+    order = sorted(scatter.domain, key=lambda v: pinned if v in steering else free.get(v, pinned))
+    domain, (value, *coords) = loops.reorder(
+        scatter.domain, (scatter.value, *scatter.coords), order
+    )
+    return replace(scatter, domain=domain, coords=tuple(coords), value=value)
+
+
+def _nest(scatter: Scatter, target: Expr, value: Expr) -> Nest:
+    """Tasks may split the leading conflict-free loops, and vectors the trailing ones."""
+    free = facts.separated(scatter)
+    tied = [k for k, var in enumerate(scatter.domain) if var not in free and var.extent is not ONE]
+    if not tied:
+        return Nest(scatter.domain, target, value, len(scatter.domain))
+    independent = len(scatter.domain) - 1 - tied[-1]
+    return Nest(scatter.domain, target, value, independent, product(*scatter.extents[tied[0] :]))
+
+
+def is_single_step(scatter: Scatter) -> bool:
+    """Whether each update can be combined straight into the result."""
+    reduce, dtype = scatter.reduce, scatter.out.dtype
+    if reduce.combine is None or facts.is_injective(scatter):
+        return True
+    stays_exact = [accumulator.dtype for accumulator in reduce.accumulators(dtype)] == [dtype]
+    return stays_exact and scatter.include_self and not reduce.averages
+
+
+class InPlace:
+    """Starts from the base and applies the updates in order. A donated base is not copied."""
+
+    def __init__(self, scatter: Scatter, donor: Buffer | None, machine: Machine) -> None:
+        self._out, self._donor = scatter.out, donor
+        self._fill = Filler(Gather(scatter.out, scatter.base), machine) if donor is None else None
+        self._staged: tuple[Buffer, Filler] | None = None
+        target, value = load(scatter.out, scatter.coords), scatter.value
+        if donor is not None:
+            if facts.is_injective(scatter):  # then an element is read before its only write
+                value = algebra.substitute(value, {load(donor, scatter.coords): target})
+            if any(read.payload is donor for read in find(Op.LOAD, value)):
+                staged = Gather(Buffer("updates", value.dtype, scatter.extents), scatter.value)
+                self._staged, value = (
+                    (staged.out, Filler(staged, machine)),
+                    facts.element(staged.out),
+                )
+        value = scatter.reduce.of(*([target, value] if scatter.include_self else [value]))
+        self._update = Kernel(_nest(scatter, target, value), machine)
+
+    def __call__(self, env: Env) -> None:
+        if self._fill is not None:
+            self._fill(env)
+        else:
+            env[self._out] = env[self._donor]
+        if self._staged is not None:
+            self._staged[1](env)
+        self._update(env)
+        if self._staged is not None:
+            del env[self._staged[0]]
+
+
+class Private:
+    """Cuts the updates into chunks, reduces each into a copy of its own, and combines the copies.
+
+    With one chunk this is also how wider accumulators and counts are kept.
+    """
+
+    def __init__(self, scatter: Scatter, epilogue: Gather | None, machine: Machine) -> None:
+        self._scatter, self._machine = scatter, machine
+        (self._chunks,) = Buffer("chunks", COUNT.dtype, [None]).shape
+        self._scratch: list[tuple[Buffer, Filler, Kernel, Kernel]] = []
+        reduce, every_axis = scatter.reduce, list(range(scatter.out.rank))
+        base = scatter.base if scatter.include_self else None
+        totals = [self._total(a, base, every_axis) for a in reduce.accumulators(scatter.out.dtype)]
+        count = ONE
+        if reduce.averages or not scatter.include_self:
+            shape, rows = scatter.out.shape, facts.row_axes(scatter)
+            whole = [axis for var, axis in rows.items() if var.extent is shape[axis]]
+            count = self._total(COUNT, None, [axis for axis in every_axis if axis not in whole])
+        seen = total(count, ONE) if scatter.include_self else count
+        value = reduce.finish(totals, seen, scatter.out.dtype)
+        if not scatter.include_self:
+            value = algebra.where(algebra.less(ZERO, count), value, scatter.base)
+        gather = Gather(scatter.out, value)
+        if epilogue is not None:
+            gather = epilogue.rewritten(algebra.Rewriter({facts.element(scatter.out): value}))
+        self._finish = Filler(gather, machine, product(self._chunks, *scatter.out.shape))
+
+    def __call__(self, env: Env, chunks: int = 1) -> None:
+        env[self._chunks] = chunks
+        for _, fill, whole, chunked in self._scratch:
+            fill(env)
+            if chunks == 1:
+                whole(env)
+            else:
+                chunked(env, chunks)
+        self._finish(env)
+        for buffer, *_ in self._scratch:
+            del env[buffer]
+
+    def _total(self, accumulator: Accumulator, base: Expr | None, axes: list[int]) -> Expr:
+        """Arrange for one accumulator, kept along these axes. Gives its final value."""
+        scatter, combine = self._scatter, accumulator.combine
+        dropped = [c for axis, c in enumerate(scatter.coords) if axis not in axes]
+        order = [var for var in scatter.domain if var not in dropped]
+        kept = [accumulator.lift(scatter.value), *(scatter.coords[axis] for axis in axes)]
+        domain, (value, *coords) = loops.reorder(scatter.domain, kept, order)
+        shape = [scatter.out.shape[axis] for axis in axes]
+        copies = Buffer("copies", accumulator.dtype, [self._chunks, *shape])
+        chunk, *place = variables(copies.shape)
+        initial = accumulator.identity
+        if base is not None:
+            moved = dict(zip(variables(scatter.out.shape), place, strict=True))
+            first = accumulator.lift(algebra.substitute(base, moved))
+            initial = algebra.case(algebra.equal(chunk, ZERO), first, initial)
+        reduced = replace(scatter, domain=domain, coords=tuple(coords))
+
+        def update(copy: Expr) -> Nest:
+            target = load(copies, [copy, *coords])
+            return _nest(reduced, target, algebra.apply(combine, target, value))
+
+        chunked = update(node(Op.TASK, (), COUNT.dtype))
+        row = [var.extent for var in domain[len(domain) - chunked.independent :]]
+        kernels = (update(ZERO), replace(chunked, grain=product(*row)))
+        whole, split = (Kernel(nest, self._machine) for nest in kernels)
+        self._scratch.append((copies, Filler(Gather(copies, initial), self._machine), whole, split))
+        here, other = (
+            [variables(scatter.out.shape)[axis] for axis in axes],
+            variable(-1, self._chunks),
+        )
+        first, later = (load(copies, [copy, *here]) for copy in (ZERO, other))
+        return algebra.fold(combine, first, other, ONE, self._chunks, later)

@@ -1,0 +1,250 @@
+"""Emits the instructions for expressions over flat buffers, for one tile of a loop nest.
+
+Some loop variables are spread over the lanes of a vector. A value has lanes only for the variables
+that it depends on, so work that is the same along a row is done once.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from strew.backends.cpu import arithmetic
+from strew.backends.cpu.arithmetic import Arithmetic, element_type, shuffle, vector_type
+from strew.backends.cpu.assembler import Assembler
+from strew.ir import algebra, bounds, dtypes, polynomial
+from strew.ir.dtypes import BOOL, INT64
+from strew.ir.expr import Buffer, Expr, Op, Shape, find
+
+FAULT = "fault"  # the block that reports a bad index
+# A strided read fetches the whole stretch and picks from it, if it skips no more than this.
+MAX_DENSE_STRIDE = 4
+
+_CACHE_LINE = 64
+_ROWS_AHEAD = 16
+
+
+class Emitter:
+    def __init__(
+        self, code: Assembler, pointers: Mapping[Buffer, str], params: Sequence[str], out: Buffer
+    ) -> None:
+        self._code, self._pointers, self._params, self._out = code, pointers, params, out
+        self._values: dict[Expr, str] = {}
+        self._firsts: dict[Expr, str] = {}  # each variable's value, in the first lane if spread
+        self._counts: dict[Expr, int] = {}  # the lanes of each spread variable, outermost first
+
+    @contextlib.contextmanager
+    def scope(
+        self, bound: Mapping[Expr, str] | None = None, counts: Mapping[Expr, int] | None = None
+    ) -> Iterator[None]:
+        """A block of code, with some variables bound. Its values are forgotten afterwards."""
+        saved = self._values, self._firsts, self._counts
+        bound = bound or {}
+        self._values = {e: v for e, v in self._values.items() if e.variables.isdisjoint(bound)}
+        self._firsts = {**self._firsts, **bound}
+        self._counts = {var: count for var, count in self._counts.items() if var not in bound}
+        self._counts.update((var, count) for var, count in (counts or {}).items() if count > 1)
+        yield
+        self._values, self._firsts, self._counts = saved
+
+    def hoist(self, expr: Expr, unbound: Shape) -> None:
+        """Compute now whatever is sure to be needed and does not depend on these variables."""
+        if expr.variables.isdisjoint(unbound):
+            self.value(expr)
+        elif expr.op not in (Op.CASE, Op.FOLD, Op.VAR):
+            for arg in expr.args:
+                self.hoist(arg, unbound)
+
+    def value(self, expr: Expr) -> str:
+        if expr not in self._values:
+            self._values[expr] = self._compute(expr)
+        return self._values[expr]
+
+    def store(self, target: Expr, value: Expr) -> None:
+        """Write a value to where the load `target` would read. The lanes are adjacent there."""
+        lanes = self._lanes(target)
+        text, stored = self._spread(value, lanes), self._stored_type(target, self._width(lanes))
+        if target.dtype == BOOL:
+            text = self._code(f"zext {self._math(lanes).type(BOOL)} {text} to {stored}")
+        self._code.do(f"store {stored} {text}, ptr {self._first_address(target)}, align 1")
+
+    def prefetch(self, expr: Expr, var: Expr) -> None:
+        """Ask for the rows that a later step of `var` will look up."""
+        rows = [load for load in _unconditional_loads(expr) if _can_look_ahead(load, var)]
+        if not rows:
+            return
+        code = self._code
+        later = code(f"add i64 {self._firsts[var]}, {_ROWS_AHEAD}")
+        last = code(f"sub i64 {self.value(var.extent)}, 1")
+        later = code.call("i64", "llvm.smin.i64", ("i64", later), ("i64", last))
+        spans = {row: max(self._offsets(row) or [0]) * row.dtype.itemsize for row in rows}
+        with self.scope({**{lane: self._firsts[lane] for lane in self._counts}, var: later}):
+            for row, span in spans.items():
+                # A prefetch cannot fault, so its address needs no check.
+                unchecked = algebra.Rewriter({}, lambda e: e.args[0] if e.op is Op.CHECKED else e)
+                first = self._address(row, self.value(unchecked(row.args[0])))
+                for offset in range(0, min(span, 8 * _CACHE_LINE) + 1, _CACHE_LINE):
+                    line = ("ptr", code.address("i8", first, offset))
+                    code.call("void", "llvm.prefetch.p0", line, ("i32", 0), ("i32", 3), ("i32", 1))
+
+    def _lanes(self, expr: Expr) -> Shape:
+        return tuple(var for var in self._counts if var in expr.variables)
+
+    def _width(self, lanes: Shape) -> int:
+        return math.prod(self._counts[var] for var in lanes)
+
+    def _math(self, lanes: Shape) -> Arithmetic:
+        return Arithmetic(self._code, self._width(lanes))
+
+    def _steps(self, lanes: Shape, strides: Mapping[Expr, int]) -> list[int]:
+        """For each lane, the sum of each variable's offset from the first lane times its stride."""
+        axes = ([k * strides.get(var, 0) for k in range(self._counts[var])] for var in lanes)
+        return [sum(offsets) for offsets in itertools.product(*axes)]
+
+    def _spread(self, expr: Expr, lanes: Shape) -> str:
+        """The value, repeated along those of `lanes` that it does not depend on."""
+        own = self._lanes(expr)
+        picks = self._steps(lanes, {var: self._width(own[k + 1 :]) for k, var in enumerate(own)})
+        return shuffle(
+            self._code, element_type(expr.dtype), self.value(expr), self._width(own), picks
+        )
+
+    def _compute(self, expr: Expr) -> str:
+        op, lanes = expr.op, self._lanes(expr)
+        if op is Op.CONST:
+            return arithmetic.literal(expr)
+        if op in (Op.PARAM, Op.TASK):
+            return "%task" if op is Op.TASK else self._params[expr.payload[0]]
+        if op is Op.VAR:
+            return self._variable(expr)
+        if op in (Op.LOAD, Op.CASE, Op.FOLD):
+            emit = {Op.LOAD: self._load, Op.CASE: self._case, Op.FOLD: self._fold}[op]
+            return emit(expr, lanes)
+        compute = self._math(lanes)
+        args = [self._spread(arg, lanes) for arg in expr.args]
+        if op is Op.SUM:
+            coefficients, constant = expr.payload
+            result = compute.number(dtypes.wrap_integer(constant, INT64), INT64)
+            for arg, scale in zip(args, coefficients, strict=True):
+                term = compute.binary("mul", INT64, arg, dtypes.wrap_integer(scale, INT64))
+                result = compute.binary("add", INT64, result, term)
+            return result
+        if op is Op.PRODUCT:
+            while len(args) > 1:
+                args.append(compute.binary("mul", INT64, args.pop(), args.pop()))
+            return args[0]
+        if op is Op.CHECKED:
+            return self._checked(lanes, *args)
+        if op is Op.CAST:
+            return compute.cast(args[0], expr.args[0].dtype, expr.dtype)
+        if op is Op.WHERE:
+            return compute.select(args[0], expr.dtype, *args[1:])
+        if op in (Op.FLOORDIV, Op.MOD) and min(bounds.interval(a)[0] for a in expr.args) >= 0:
+            return compute.divide(op, expr.dtype, *args, signed=False)
+        return compute.apply(op, expr.args[0].dtype, *args)
+
+    def _variable(self, var: Expr) -> str:
+        if var not in self._counts:
+            return self._firsts[var]
+        count = self._counts[var]
+        first = shuffle(self._code, "i64", self._firsts[var], 1, [0] * count)
+        steps = ", ".join(f"i64 {step}" for step in range(count))
+        return self._code(f"add <{count} x i64> {first}, <{steps}>")
+
+    def _checked(self, lanes: Shape, index: str, extent: str) -> str:
+        code, compute, width = self._code, self._math(lanes), self._width(lanes)
+
+        def any_outside(value: str) -> str:
+            outside = compute.binary("icmp uge", INT64, value, extent)
+            if width > 1:
+                mask = code(f"bitcast <{width} x i1> {outside} to i{width}")
+                outside = code(f"icmp ne i{width} {mask}, 0")
+            return code.call("i1", "llvm.expect.i1", ("i1", outside), ("i1", 0))
+
+        result = code.variable(compute.type(INT64), index)
+        with code.when(any_outside(index)):
+            is_negative = compute.binary("icmp slt", INT64, index, 0)
+            wrapped = compute.binary(
+                "add", INT64, index, compute.select(is_negative, INT64, extent, 0)
+            )
+            code.exit_if(any_outside(wrapped), FAULT)
+            result.set(wrapped)
+        return result.get()
+
+    def _case(self, expr: Expr, lanes: Shape) -> str:
+        code, (condition, *sides) = self._code, expr.args
+        assert not self._lanes(condition)
+        result = code.variable(self._math(lanes).type(expr.dtype), "poison")
+        taken = self.value(condition)
+        for test, side in zip((taken, code(f"xor i1 {taken}, 1")), sides, strict=True):
+            with code.when(test), self.scope():
+                result.set(self._spread(side, lanes))
+        return result.get()
+
+    def _fold(self, expr: Expr, lanes: Shape) -> str:
+        initial, var, start, stop, term = expr.args
+        compute = self._math(lanes)
+        total = self._code.variable(compute.type(expr.dtype), self._spread(initial, lanes))
+        with self._code.count(self.value(start), self.value(stop)) as step, self.scope({var: step}):
+            self.prefetch(term, var)
+            addend = self._spread(term, lanes)
+            total.set(compute.apply(expr.payload, expr.dtype, total.get(), addend))
+        return total.get()
+
+    def _offsets(self, load: Expr) -> list[int] | None:
+        """Each lane's distance from the first lane's element, if that is fixed."""
+        lanes = self._lanes(load)
+        slopes = {var: polynomial.slope(load.args[0], var) for var in lanes}
+        strides = {var: s.payload for var, s in slopes.items() if s and s.op is Op.CONST}
+        return self._steps(lanes, strides) if len(strides) == len(lanes) else None
+
+    def _stored_type(self, load: Expr, width: int) -> str:
+        return vector_type(element_type(load.dtype, in_memory=True), width)
+
+    def _address(self, load: Expr, position: str) -> str:
+        return self._code.address(
+            self._stored_type(load, 1), self._pointers[load.payload], position
+        )
+
+    def _first_address(self, load: Expr) -> str:
+        with self.scope({var: self._firsts[var] for var in self._counts}):
+            return self._address(load, self.value(load.args[0]))
+
+    def _load(self, load: Expr, lanes: Shape) -> str:
+        code, width, element = self._code, self._width(lanes), self._stored_type(load, 1)
+        # Only the output changes while a kernel runs.
+        suffix = "align 1" if load.payload is self._out else "align 1, !invariant.load !{}"
+        offsets = self._offsets(load)
+        if not lanes:
+            result = code(
+                f"load {element}, ptr {self._address(load, self.value(load.args[0]))}, {suffix}"
+            )
+        elif offsets and (span := max(offsets) - min(offsets) + 1) <= MAX_DENSE_STRIDE * width:
+            lowest = code.address(element, self._first_address(load), min(offsets))
+            stretch = code(f"load {vector_type(element, span)}, ptr {lowest}, {suffix}")
+            result = shuffle(code, element, stretch, span, [k - min(offsets) for k in offsets])
+        else:
+            positions, result = self.value(load.args[0]), "poison"
+            for lane in range(width):
+                address = self._address(load, shuffle(code, "i64", positions, width, [lane]))
+                one = f"{element} {code(f'load {element}, ptr {address}, {suffix}')}"
+                result = code(f"insertelement <{width} x {element}> {result}, {one}, i32 {lane}")
+        if load.dtype == BOOL:
+            return self._math(lanes).cast(result, dtypes.INT8, BOOL)
+        return result
+
+
+def _unconditional_loads(expr: Expr) -> list[Expr]:
+    if expr.op in (Op.CASE, Op.FOLD) or not expr.has(Op.LOAD):
+        return []
+    inner = [load for arg in expr.args for load in _unconditional_loads(arg)]
+    return list(dict.fromkeys([expr, *inner] if expr.op is Op.LOAD else inner))
+
+
+def _can_look_ahead(load: Expr, var: Expr) -> bool:
+    """Whether the position comes from indices that are safe to read at any step of `var`."""
+    (position,) = load.args
+    indices = find(Op.LOAD, position)
+    if position.has(Op.CASE) or not any(var in index.variables for index in indices):
+        return False
+    return not any(index.args[0].has(Op.LOAD, Op.CHECKED) for index in indices)

@@ -1,0 +1,101 @@
+"""A scatter's updates, sorted by destination. Scatters with the same ids share the sort."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from strew.backends.cpu import sorting
+from strew.backends.cpu.kernel import Filler, Machine
+from strew.ir import algebra, host
+from strew.ir.dtypes import INT64, Array, DType
+from strew.ir.expr import ONE, Buffer, Expr, Shape, const, load, variables
+from strew.ir.host import Env
+from strew.ir.polynomial import product, total
+from strew.ir.statements import Gather
+
+# A group is reduced in pieces of this many updates, so that threads can share a hub.
+PIECE = 4096
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a run's ids turned out to be like. Each form has its own kernels."""
+
+    is_sorted: bool
+    has_hubs: bool
+
+
+class Grouping:
+    """`key`, over the variables of `extents`, is an update's row, and lies in [0, rows)."""
+
+    def __init__(
+        self, extents: Shape, key: Expr, rows: Expr, dtype: DType, machine: Machine
+    ) -> None:
+        self._extents, self._dtype, self._machine = extents, dtype, machine
+        self.count = product(*extents)
+        self.offsets = Buffer("offsets", dtype, [total(rows, ONE)])
+        self.order = Buffer("order", dtype, [self.count])
+        slots = total(algebra.floordiv(self.count, const(PIECE)), ONE)
+        # Where the whole piece that starts in each stretch of PIECE updates lies, if there is one.
+        self.pieces = Buffer("pieces", dtype, [slots, const(2)])
+        self._keys = Gather(Buffer("keys", dtype, extents), algebra.cast(key, dtype))
+        self._rows = host.evaluator([rows])
+        self._columns: dict[tuple[Expr, Form], Column] = {}
+
+    @functools.cached_property
+    def _fill_keys(self) -> Filler:
+        return Filler(self._keys, self._machine)
+
+    def prepare(self, env: Env) -> Form:
+        if self not in env:
+            self._fill_keys(env)
+            keys = env.pop(self._keys.out)
+            offsets, order = sorting.group(keys, self._rows(env)[0], self._machine)
+            env[self.offsets], env[self.order] = offsets, order
+            sizes = offsets[1:] - offsets[:-1]
+            env[self] = Form(order is None, has_hubs=bool(sizes.max() > PIECE))
+            if env[self].has_hubs:
+                env[self.pieces] = self._find_pieces(offsets, sizes)
+        form: Form = env[self]
+        return form
+
+    def _find_pieces(self, offsets: Array, sizes: Array) -> Array:
+        pieces = np.zeros((int(offsets[-1]) // PIECE + 1, 2), self._dtype)
+        hubs = np.flatnonzero(sizes >= PIECE)
+        counts = sizes[hubs] // PIECE
+        within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        starts = np.repeat(offsets[hubs], counts) + within * PIECE
+        pieces[starts // PIECE] = starts[:, None] + [0, PIECE]
+        return pieces
+
+    def release(self, env: Env) -> None:
+        columns = [column.out for column in list(self._columns.values())]
+        for key in (self, self.offsets, self.order, self.pieces, *columns):
+            env.pop(key, None)
+
+    def at_rank(self, expr: Expr, rank: Expr, form: Form) -> Expr:
+        """An expression over the updates' variables, for the update at this place in the order."""
+        position = rank if form.is_sorted else algebra.cast(load(self.order, [rank]), INT64)
+        coords = algebra.unflatten(position, self._extents)
+        return algebra.substitute(expr, dict(zip(variables(self._extents), coords, strict=True)))
+
+    def column(self, index: Expr, form: Form) -> "Column":
+        """A checked index, put in order once for all the scatters that use it."""
+        if (index, form) not in self._columns:
+            out = Buffer("column", self._dtype, [self.count])
+            value = algebra.cast(self.at_rank(index, variables(out.shape)[0], form), self._dtype)
+            self._columns.setdefault(
+                (index, form), Column(out, Filler(Gather(out, value), self._machine))
+            )
+        return self._columns[index, form]
+
+
+@dataclass(frozen=True)
+class Column:
+    out: Buffer
+    fill: Filler
+
+    def prepare(self, env: Env) -> None:
+        if self.out not in env:
+            self.fill(env)

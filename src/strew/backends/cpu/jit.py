@@ -1,0 +1,99 @@
+"""Turns LLVM text into machine code for this processor, and fixes how kernels are called.
+
+A kernel is `i32 kernel(ptr arguments, i64 task, i64 tasks)`. It does piece `task` of `tasks` and
+returns nonzero to report a fault. Arguments are 64-bit words: arrays first, then integers.
+"""
+
+import functools
+import itertools
+import struct
+import threading
+from collections.abc import Callable
+
+import llvmlite.binding as llvm
+
+from strew.backends.cpu.assembler import Assembler
+
+# An array is passed as its object's address. In NumPy's ABI the data pointer follows the header.
+_DATA_OFFSET = object.__basicsize__
+
+_lock = threading.Lock()
+_serials = itertools.count()
+
+
+class Compiled:
+    """Machine code, which lives as long as this object does."""
+
+    count = 0  # of all compilations so far
+
+    def __init__(self, text: str, name: str = "kernel") -> None:
+        with _lock:
+            machine, engine = _engine()
+            module = llvm.parse_assembly(text)
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            _optimize(module, machine)
+            builder = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))
+            builder.add_current_process().export_symbol(name)
+            self._library = builder.link(engine, f"strew{next(_serials)}")
+            self.address: int = self._library[name]
+            Compiled.count += 1
+
+
+def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    # Kernels arrive vectorized and tiled, so a few scalar clean-ups are all that they need.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_new_gvn_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+
+
+@functools.cache
+def _engine() -> tuple[llvm.TargetMachine, llvm.LLJIT]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(),
+        features=llvm.get_host_cpu_features().flatten(),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+    )
+    return machine, llvm.create_lljit_compiler(use_jit_link=True)
+
+
+@functools.cache
+def has_feature(name: str) -> bool:
+    return bool(llvm.get_host_cpu_features().get(name, False))
+
+
+def is_x86() -> bool:
+    return has_feature("sse2")
+
+
+def begin_kernel(arrays: int, integers: int) -> tuple[Assembler, list[str], list[str]]:
+    """Start a kernel. Gives its assembler, its arrays' data pointers and its integers."""
+    code = Assembler("i32 @kernel(ptr %arguments, i64 %task, i64 %tasks)")
+
+    def word(type_: str, position: int) -> str:
+        return code(f"load {type_}, ptr {code.address('i64', '%arguments', position)}, align 1")
+
+    objects = [word("ptr", position) for position in range(arrays)]
+    pointers = [code(f"load ptr, ptr {code.address('i8', o, _DATA_OFFSET)}") for o in objects]
+    return code, pointers, [word("i64", arrays + position) for position in range(integers)]
+
+
+def task_range(code: Assembler, units: str) -> tuple[str, str]:
+    """The running task's share of `units`."""
+    following = code("add i64 %task, 1")
+    start, stop = (code(f"mul i64 {units}, {task}") for task in ("%task", following))
+    return code(f"udiv i64 {start}, %tasks"), code(f"udiv i64 {stop}, %tasks")
+
+
+def packer(arrays: int, integers: int) -> Callable[..., bytes]:
+    """A function from the `id`s of the arrays, then the integers, to a kernel's arguments."""
+    return struct.Struct(f"{arrays}Q{integers}q").pack

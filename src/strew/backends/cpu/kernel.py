@@ -1,0 +1,219 @@
+"""A loop nest that can be run at any size.
+
+Tensors become flat buffers and symbolic extents become arguments, so a new size compiles nothing.
+The exceptions are bounded: a few row widths, and strides that turn out to be 0 or 1.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from strew.backends.cpu import jit
+from strew.backends.cpu.codegen import FlatNest, compile_nest
+from strew.backends.cpu.memory import Memory
+from strew.backends.cpu.threads import Pool
+from strew.ir import algebra, bounds, host, loops, polynomial
+from strew.ir.dtypes import INT64, DType
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, find, load, loaded, node, walk
+from strew.ir.facts import element
+from strew.ir.host import Env
+from strew.ir.polynomial import difference, product
+from strew.ir.statements import Gather
+
+MAX_WIDTHS = 4  # row widths that one kernel is compiled for, besides its general form
+_MAX_SPECIAL_WIDTH = 1024
+_MAX_PIECES = 8
+# The work, in vectorized element operations, that makes a task or a compilation worth having.
+_TASK_WORK = 1 << 16
+_TASKS_PER_THREAD = 16
+
+
+class IndexFault(Exception):
+    """A kernel met an index out of range, and stopped before using it."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    pool: Pool
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`target = value` at each point of the domain, in order. The value may read the target."""
+
+    domain: Shape
+    target: Expr
+    value: Expr
+    independent: int  # so many trailing loops are free of conflicts
+    grain: Expr = ONE  # points that must stay in one task
+    work: Expr | None = None  # how often the value's innermost part runs, if not once a point
+
+    @staticmethod
+    def of(gather: Gather, work: Expr | None = None) -> "Nest":
+        return Nest(gather.domain, element(gather.out), gather.value, gather.out.rank, work=work)
+
+
+class Kernel:
+    def __init__(self, nest: Nest, machine: Machine) -> None:
+        self._pieces = [_Piece(piece, machine.pool) for piece in _split_cases(nest, _MAX_PIECES)]
+
+    def __call__(self, env: Env, tasks: int | None = None) -> None:
+        """Run the nest. With `tasks`, it is cut into exactly so many."""
+        for piece in self._pieces:
+            piece(env, tasks)
+
+
+class Filler:
+    """Allocates a Gather's result and computes it."""
+
+    def __init__(self, gather: Gather, machine: Machine, work: Expr | None = None) -> None:
+        self._out, self._memory = gather.out, machine.memory
+        self._shape = host.evaluator(gather.out.shape)
+        self._kernel = Kernel(Nest.of(gather, work), machine)
+
+    def __call__(self, env: Env) -> None:
+        env[self._out] = self._memory.empty(self._shape(env), self._out.dtype)
+        self._kernel(env)
+
+
+def _split_cases(nest: Nest, pieces: int) -> Iterator[Nest]:
+    """Cut the innermost loop where a concatenation changes source, so that each part vectorizes."""
+    var = nest.domain[-1] if nest.independent and nest.grain is ONE else None
+    for case in reversed(find(Op.CASE, nest.value)) if var is not None and pieces > 1 else ():
+        condition = case.args[0]
+        if condition.op is not Op.LT or var is None or not case.has(Op.LOAD):
+            continue
+        limit = polynomial.total(difference(*reversed(condition.args)), var)
+        if host.is_computable(limit):
+            cut = algebra.minimum(algebra.maximum(limit, ZERO), var.extent)
+            for taken, start, count in ((1, ZERO, cut), (0, cut, difference(var.extent, cut))):
+                value = algebra.substitute(nest.value, {condition: const(taken, condition.dtype)})
+                domain, (target, value) = loops.restrict(
+                    nest.domain, (nest.target, value), len(nest.domain) - 1, start, count
+                )
+                part = replace(nest, domain=domain, target=target, value=value)
+                yield from _split_cases(part, 1 if taken else pieces - 1)
+            return
+    yield nest
+
+
+class _Piece:
+    def __init__(self, nest: Nest, pool: Pool) -> None:
+        self._pool = pool
+        self._buffers = list(dict.fromkeys([nest.target.payload, *loaded(nest.target, nest.value)]))
+        self._flat, atoms = _flatten(nest, self._buffers)
+        points = product(*(var.extent for var in nest.domain))
+        work = product(nest.work or points, const(_cost(nest)))
+        self._numbers = host.evaluator([points, work, nest.grain, *atoms])
+        self._pack = jit.packer(len(self._buffers), len(atoms))
+        self._widths, self._strides = _worth_fixing(self._flat)
+        self._variants: dict[tuple[tuple[Expr, int], ...], jit.Compiled] = {}
+        self._known_widths: set[tuple[tuple[Expr, int], ...]] = set()
+
+    def __call__(self, env: Env, tasks: int | None) -> None:
+        points, work, grain, *params = self._numbers(env)
+        if not points:
+            return
+        fixed = self._fixed(params, work) if self._widths or self._strides else ()
+        compiled = self._variants.get(fixed) or self._compile(fixed)
+        if tasks is None:
+            most = self._pool.threads * _TASKS_PER_THREAD if self._pool.threads > 1 else 1
+            tasks = min(most, work // _TASK_WORK, points // grain) or 1
+        arguments = self._pack(*[id(env[buffer]) for buffer in self._buffers], *params)
+        if self._pool.run(compiled.address, arguments, tasks):
+            raise IndexFault
+
+    def _fixed(self, params: list[int], work: int) -> tuple[tuple[Expr, int], ...]:
+        """The parameters to compile in, with their values. None of them changes a result."""
+        strides = tuple((p, params[p.payload[0]]) for p in self._strides)
+        strides = tuple((param, value) for param, value in strides if value in (0, 1))
+        widths = tuple((param, params[param.payload[0]]) for param in self._widths)
+        if widths not in self._known_widths:
+            is_narrow = all(0 <= value <= _MAX_SPECIAL_WIDTH for _, value in widths)
+            if work < _TASK_WORK or len(self._known_widths) >= MAX_WIDTHS or not is_narrow:
+                return strides
+            self._known_widths.add(widths)
+        return strides + widths
+
+    def _compile(self, fixed: tuple[tuple[Expr, int], ...]) -> jit.Compiled:
+        flat, known = self._flat, algebra.Rewriter({param: const(n) for param, n in fixed})
+        self._variants[fixed] = compiled = compile_nest(
+            replace(
+                flat,
+                domain=tuple(map(known, flat.domain)),
+                target=known(flat.target),
+                value=known(flat.value),
+                grain=known(flat.grain),
+            )
+        )
+        return compiled
+
+
+@functools.cache
+def _slot(number: int, dtype: DType) -> Buffer:
+    return Buffer(f"b{number}", dtype, [None], number)
+
+
+def _flatten(nest: Nest, buffers: list[Buffer]) -> tuple[FlatNest, list[Expr]]:
+    """The nest without names, and the expressions that its parameters stand for."""
+    slots = {buffer: _slot(number, buffer.dtype) for number, buffer in enumerate(buffers)}
+
+    def flat_load(part: Expr) -> Expr:
+        if part.op is not Op.LOAD:
+            return part
+        return load(slots[part.payload], [algebra.flatten(part.args, part.payload.shape)])
+
+    roots = [
+        *nest.domain,
+        nest.grain,
+        *map(algebra.Rewriter({}, flat_load), (nest.target, nest.value)),
+    ]
+    atoms = list(dict.fromkeys(_invariant_atoms(roots, set())))
+    params = {}
+    for number, atom in enumerate(atoms):
+        param = node(Op.PARAM, (), INT64, (number, bounds.interval(atom)[0] >= 0))
+        params[atom] = algebra.cast(param, atom.dtype)
+    *domain, grain, target, value = map(algebra.Rewriter(params), roots)
+    flat = FlatNest(
+        tuple(domain), target, value, nest.independent, grain, tuple(slots.values()), len(atoms)
+    )
+    return flat, [algebra.cast(atom, INT64) for atom in atoms]
+
+
+def _invariant_atoms(exprs: Sequence[Expr], seen: set[Expr]) -> Iterator[Expr]:
+    """The largest parts that Python can work out. Sums and products stay: they show strides."""
+    for expr in exprs:
+        if expr not in seen and expr.op is not Op.CONST:
+            seen.add(expr)
+            if expr.op not in (Op.SUM, Op.PRODUCT) and host.is_computable(expr):
+                yield expr
+            else:
+                yield from _invariant_atoms(expr.args, seen)
+
+
+def _worth_fixing(flat: FlatNest) -> tuple[list[Expr], list[Expr]]:
+    """The parameters that give a row's width, and those that give strides along it."""
+    if not flat.independent:
+        return [], []
+    accesses, widths = find(Op.LOAD, flat.target, flat.value), []
+    if any(access.args[0].has(Op.LOAD) for access in accesses):
+        indices = find(Op.LOAD, *(access.args[0] for access in accesses))
+        indices += [end for fold in find(Op.FOLD, flat.value) for end in fold.args[2:4]]
+        for var in reversed(flat.domain[len(flat.domain) - flat.independent :]):
+            if any(var in index.variables for index in indices):
+                break
+            widths += find(Op.PARAM, var.extent)
+    last = next((var for var in reversed(flat.domain) if var.extent is not ONE), ONE)
+    slopes = [polynomial.slope(access.args[0], last) for access in accesses if last is not ONE]
+    return list(dict.fromkeys(widths)), find(Op.PARAM, *filter(None, slopes))
+
+
+def _cost(nest: Nest) -> int:
+    """Roughly what one evaluation costs, in units of one vectorized element operation."""
+    weights = {Op.LOAD: 1, Op.DIV: 1, Op.SQRT: 1, Op.EXP: 8, Op.CHECKED: 6}
+    inner = [p for p in walk(nest.target, nest.value) if p.variables.issuperset(nest.domain[-1:])]
+    is_scalar = not nest.independent or any(
+        part.op is Op.FOLD and part.args[2] in inner for part in inner
+    )
+    return max(1, sum(weights.get(part.op, 0) for part in inner)) * (4 if is_scalar else 1)

@@ -1,0 +1,66 @@
+"""Arrays for kernels. Large ones are recycled: fresh pages cost more than most kernels."""
+
+import math
+import sys
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from strew.ir.dtypes import Array, DType
+
+_ALIGNMENT = 64
+_SMALL = 16 * 1024  # the system allocator recycles these well enough
+_MAX_BLOCKS = 64
+
+
+@dataclass(eq=False)
+class _Block:
+    memory: Array
+    offset: int
+    size: int
+
+
+def _references(block: _Block) -> int:
+    return sys.getrefcount(block.memory)
+
+
+# Every view of a block, however indirect, refers to it. At this count there is none.
+_UNUSED = _references(_Block(np.empty(0), 0, 0))
+
+
+class Memory:
+    """A block is handed out again only when no array uses it, so results are never overwritten."""
+
+    def __init__(self) -> None:
+        self._blocks: list[_Block] = []  # the most recently used, and so the warmest, is last
+        self._most_used = 0
+        self._lock = threading.Lock()
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALL:
+            return np.empty(shape, dtype)
+        with self._lock:
+            for block in reversed(self._blocks):
+                if size <= block.size <= size + size // 2 and _references(block) == _UNUSED:
+                    self._blocks.remove(block)
+                    break
+            else:
+                block = self._allocate(size)
+            self._blocks.append(block)
+            return np.ndarray(shape, dtype, block.memory, block.offset)
+
+    def _allocate(self, size: int) -> _Block:
+        """A new block. Idle ones go first, until they hold no more than was ever in use at once."""
+        idle = [block for block in self._blocks if _references(block) == _UNUSED]
+        spare = sum(block.size for block in idle)
+        in_use = sum(block.size for block in self._blocks) - spare + size
+        self._most_used = max(self._most_used, in_use)
+        while spare > self._most_used:
+            spare -= idle[0].size
+            self._blocks.remove(idle.pop(0))
+        del self._blocks[: 1 - _MAX_BLOCKS]
+        size += size // 16  # sizes that depend on data vary a little from run to run
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        return _Block(memory, -memory.ctypes.data % _ALIGNMENT, size)

@@ -1,0 +1,191 @@
+"""Picks a schedule for each loop on each run.
+
+The choice depends on sizes alone and never on the thread count, so neither do the bits.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from strew.backends.cpu import direct, threads
+from strew.backends.cpu.grouped import Grouped, Rows
+from strew.backends.cpu.grouping import Grouping
+from strew.backends.cpu.kernel import Filler, Kernel, Machine, Nest
+from strew.backends.cpu.memory import Memory
+from strew.ir import algebra, dtypes, facts, host
+from strew.ir.dtypes import DType
+from strew.ir.expr import Buffer, Expr, Op, Shape, const, find, loaded
+from strew.ir.host import Env
+from strew.ir.polynomial import product
+from strew.ir.program import MAX_VECTOR
+from strew.ir.statements import Gather, Loop
+
+Runner = Callable[[Env], None]
+
+# Below so many updated elements, one plain loop beats any preparation.
+TINY = 16384
+_WIDE_ROW_BYTES = 64
+# Sorting costs time for every row of the result, so it needs this share of them updated.
+_MAX_ROWS_PER_UPDATE = 4
+# A private copy must stay in a core's cache, and take many more updates than it has elements.
+_MAX_COPY_BYTES = 256 * 1024
+_UPDATES_PER_COPY = 16
+_MAX_CHUNKS = 32
+
+
+@dataclass
+class _Ids:
+    """The scatters of one program that send their updates to the same rows."""
+
+    users: list["_ScatterRunner"] = field(default_factory=list)
+    groupings: dict[DType, Grouping] = field(default_factory=dict)
+
+
+class Compiler:
+    """Compiles the loops of one program. Give it them in the order in which they will run."""
+
+    def __init__(self, thread_count: int) -> None:
+        self.machine = Machine(threads.pool(thread_count), Memory())
+        self._ids: dict[tuple[Shape, Expr, Expr], _Ids] = {}
+
+    def compile(
+        self, loop: Loop, epilogue: Gather | None = None, spare: frozenset[Buffer] = frozenset()
+    ) -> Runner:
+        """A function that adds the loop's result to `env`. It may overwrite the `spare` buffers."""
+        if isinstance(loop, Gather):
+            return _gather_runner(loop, spare, self.machine)
+        rows = Rows.of(direct.in_memory_order(loop))
+        ids = self._ids.setdefault(rows.identity, _Ids())
+        ids.users.append(_ScatterRunner(rows, epilogue, spare, ids, self.machine))
+        return ids.users[-1]
+
+
+def _gather_runner(gather: Gather, spare: frozenset[Buffer], machine: Machine) -> Runner:
+    out, shape = gather.out, gather.out.static_shape
+    if shape is not None and len(shape) == 1 and shape[0] <= MAX_VECTOR:
+        elements = [
+            algebra.substitute(gather.value, {gather.domain[0]: const(i)}) for i in range(shape[0])
+        ]
+        if all(map(host.is_computable, elements)):
+            values = host.evaluator(elements)
+            return lambda env: env.update({out: np.array(values(env), out.dtype)})
+    position = algebra.flatten(gather.domain, out.shape)
+    reads = find(Op.LOAD, gather.value)
+    for donor in loaded(gather.value) if not gather.value.has(Op.CHECKED) else ():
+        own = [read for read in reads if read.payload is donor]
+        aligned = all(algebra.flatten(read.args, donor.shape) is position for read in own)
+        fits = donor.dtype == out.dtype and product(*donor.shape) is product(*out.shape)
+        if donor in spare and aligned and fits:
+            in_place = algebra.Rewriter(dict.fromkeys(own, facts.element(out)))
+            return _Overwriter(gather.rewritten(in_place), donor, machine)
+    return Filler(gather, machine)
+
+
+class _Overwriter:
+    """Computes an elementwise result in the memory of an operand that nobody needs any more."""
+
+    def __init__(self, gather: Gather, donor: Buffer, machine: Machine) -> None:
+        self._out, self._donor = gather.out, donor
+        self._shape = host.evaluator(gather.out.shape)
+        is_reshape = gather.value is facts.element(gather.out)
+        self._kernel = None if is_reshape else Kernel(Nest.of(gather), machine)
+
+    def __call__(self, env: Env) -> None:
+        env[self._out] = env[self._donor].reshape(self._shape(env))
+        if self._kernel is not None:
+            self._kernel(env)
+
+
+class _ScatterRunner:
+    def __init__(
+        self,
+        rows: Rows,
+        epilogue: Gather | None,
+        spare: frozenset[Buffer],
+        ids: _Ids,
+        machine: Machine,
+    ) -> None:
+        self._rows, self._epilogue, self._ids, self._machine = rows, epilogue, ids, machine
+        self._scatter = scatter = rows.scatter
+        self._donor = facts.copied(scatter.base, scatter.out.shape)
+        later = [
+            *scatter.coords,
+            *find(Op.CHECKED, scatter.value),
+            *([epilogue.value] if epilogue else []),
+        ]
+        if self._donor not in spare or self._donor in loaded(*later):
+            self._donor = None
+        self._is_injective = facts.is_injective(scatter)
+        self._is_single_step = direct.is_single_step(scatter)
+        self._has_rows = scatter.out.rank - 1 in rows.axes.values() or not rows.axes
+        extents, _, count = rows.identity
+        self._sizes = host.evaluator(
+            [product(*extents), count, rows.width, product(*scatter.out.shape), rows.is_whole]
+        )
+        self._reach = host.evaluator([index.args[1] for index in rows.lookups])
+        self._grouped: dict[DType, Grouped] = {}
+
+    def __call__(self, env: Env) -> None:
+        updates, rows, width, size, is_whole = self._sizes(env)
+        itemsize = self._scatter.out.dtype.itemsize
+        points = updates * width
+        chunks = min(_MAX_CHUNKS, points // max(TINY, size * _UPDATES_PER_COPY))
+        if self._is_injective or points < TINY or not size:
+            self._direct(env)
+        elif chunks > 1 and size * itemsize <= _MAX_COPY_BYTES and self._scatter.reduce.combine:
+            self._private(env, chunks)
+        elif (
+            self._has_rows
+            and is_whole
+            and rows <= updates * _MAX_ROWS_PER_UPDATE
+            and self._sorts(width)
+        ):
+            largest = max(updates, rows, *self._reach(env))
+            self._grouped_by(dtypes.INT32 if largest < 2**31 else dtypes.INT64)(env)
+        else:
+            self._direct(env)
+        if self is self._ids.users[-1]:
+            for grouping in list(self._ids.groupings.values()):
+                grouping.release(env)
+
+    def _sorts(self, width: int) -> bool:
+        """Wide rows pay for a sort, and then it is there for the narrow ones too."""
+        return width * self._scatter.out.dtype.itemsize >= _WIDE_ROW_BYTES or self._has_wide_peer
+
+    @functools.cached_property
+    def _has_wide_peer(self) -> bool:
+        return any(
+            user._rows.width.op is Op.CONST
+            and user._rows.width.payload * user._scatter.out.dtype.itemsize >= _WIDE_ROW_BYTES
+            for user in self._ids.users
+        )
+
+    def _grouped_by(self, dtype: DType) -> Grouped:
+        if dtype not in self._grouped:
+            fresh = Grouping(*self._rows.identity, dtype, self._machine)
+            grouping = self._ids.groupings.setdefault(dtype, fresh)
+            self._grouped[dtype] = Grouped(self._rows, self._epilogue, grouping, self._machine)
+        return self._grouped[dtype]
+
+    def _direct(self, env: Env) -> None:
+        if not self._is_single_step:
+            return self._private(env)
+        self._in_place(env)
+        if self._epilogue is not None:
+            self._finish(env)
+            del env[self._scatter.out]
+
+    @functools.cached_property
+    def _private(self) -> direct.Private:
+        return direct.Private(self._scatter, self._epilogue, self._machine)
+
+    @functools.cached_property
+    def _in_place(self) -> direct.InPlace:
+        return direct.InPlace(self._scatter, self._donor, self._machine)
+
+    @functools.cached_property
+    def _finish(self) -> Runner:
+        assert self._epilogue is not None
+        return _gather_runner(self._epilogue, frozenset([self._scatter.out]), self._machine)

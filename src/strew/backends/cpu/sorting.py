@@ -1,0 +1,112 @@
+"""A stable counting sort of positions by key. Its result does not depend on how it is split."""
+
+import functools
+
+from strew.backends.cpu import jit
+from strew.backends.cpu.arithmetic import element_type
+from strew.backends.cpu.assembler import Assembler, Operand
+from strew.backends.cpu.kernel import Machine
+from strew.ir.dtypes import Array, DType
+
+_KEYS_PER_TASK = 16384
+_pack = jit.packer(4, 3)
+
+
+def group(keys: Array, groups: int, machine: Machine) -> tuple[Array, Array | None]:
+    """Where each group starts, and the positions in key order (None if they already are).
+
+    Every key lies in [0, groups).
+    """
+    count, dtype, pool = keys.size, keys.dtype, machine.pool
+    offsets = machine.memory.empty((groups + 1,), dtype)
+    if not pool.run(
+        _kernel("bounds", dtype).address, _pack(*[id(keys), id(offsets)] * 2, count, groups, 1), 1
+    ):
+        return offsets, None
+    # Each chunk has counters of its own, so more chunks than keys per group would only add work.
+    chunks = max(1, min(pool.threads, count // max(groups, _KEYS_PER_TASK)))
+    cursors = machine.memory.empty((chunks, groups), dtype)
+    order = machine.memory.empty((count,), dtype)
+    arguments = _pack(id(keys), id(offsets), id(cursors), id(order), count, groups, chunks)
+    for phase, tasks in (("count", chunks), ("sum", 1), ("place", chunks)):
+        pool.run(_kernel(phase, dtype).address, arguments, tasks)
+    return offsets, order
+
+
+@functools.cache
+def _kernel(phase: str, dtype: DType) -> jit.Compiled:
+    writer = _Writer(dtype)
+    getattr(writer, phase)()
+    writer.code.do("ret i32 0")
+    return jit.Compiled(writer.code.text())
+
+
+class _Writer:
+    def __init__(self, dtype: DType) -> None:
+        self._type = element_type(dtype)
+        self.code: Assembler
+        self.code, arrays, integers = jit.begin_kernel(4, 3)
+        self._keys, self._offsets, self._cursors, self._order = arrays
+        self._count, self._groups, self._chunks = integers
+
+    def bounds(self) -> None:
+        """The offsets of keys that are in order. Reports a fault at the first one that is not."""
+        code = self.code
+        with code.count(1, self._count) as position:
+            before = self._get(self._keys, code(f"sub i64 {position}, 1"))
+            with code.when(code(f"icmp sgt i64 {before}, {self._get(self._keys, position)}")):
+                code.leave("ret i32 1")
+        unset = code.variable("i64", 0)
+        with code.count(0, self._count) as position:
+            following = code(f"add i64 {self._get(self._keys, position)}, 1")
+            with code.advance(unset, following) as key:
+                self._set(self._offsets, key, position)
+        with code.advance(unset, code(f"add i64 {self._groups}, 1")) as key:
+            self._set(self._offsets, key, self._count)
+
+    def count(self) -> None:
+        code, cursors = self.code, self._cursors_of("%task")
+        size = code(f"mul i64 {self._groups}, {int(self._type[1:]) // 8}")
+        code.call(
+            "void", "llvm.memset.p0.i64", ("ptr", cursors), ("i8", 0), ("i64", size), ("i1", 0)
+        )
+        with code.count(*jit.task_range(code, self._count)) as position:
+            self._take(cursors, position)
+
+    def sum(self) -> None:
+        code = self.code
+        total = code.variable("i64", 0)
+        with code.count(0, self._groups) as key:
+            self._set(self._offsets, key, total.get())
+            with code.count(0, self._chunks) as chunk:
+                cursors = self._cursors_of(chunk)
+                found = self._get(cursors, key)
+                self._set(cursors, key, total.get())
+                total.set(code(f"add i64 {total.get()}, {found}"))
+        self._set(self._offsets, self._groups, self._count)
+
+    def place(self) -> None:
+        cursors = self._cursors_of("%task")
+        with self.code.count(*jit.task_range(self.code, self._count)) as position:
+            self._set(self._order, self._take(cursors, position), position)
+
+    def _take(self, cursors: str, position: str) -> str:
+        """Advance the cursor of the key at a position. Gives its old value."""
+        key = self._get(self._keys, position)
+        cursor = self._get(cursors, key)
+        self._set(cursors, key, self.code(f"add i64 {cursor}, 1"))
+        return cursor
+
+    def _cursors_of(self, chunk: str) -> str:
+        first = self.code(f"mul i64 {chunk}, {self._groups}")
+        return self.code.address(self._type, self._cursors, first)
+
+    def _get(self, array: str, position: Operand) -> str:
+        code = self.code
+        value = code(f"load {self._type}, ptr {code.address(self._type, array, position)}")
+        return value if self._type == "i64" else code(f"zext {self._type} {value} to i64")
+
+    def _set(self, array: str, position: Operand, value: str) -> None:
+        code = self.code
+        value = value if self._type == "i64" else code(f"trunc i64 {value} to {self._type}")
+        code.do(f"store {self._type} {value}, ptr {code.address(self._type, array, position)}")

@@ -1,0 +1,238 @@
+"""A pool of native threads that run a kernel's tasks. It never touches the interpreter's lock.
+
+The caller works too, and tasks are claimed one at a time, so a worker that wakes late costs
+nothing. A caller that finds the pool busy runs all of its tasks itself. Which thread runs a task
+never changes what the task computes.
+"""
+
+import ctypes
+import functools
+import numbers
+import os
+import threading
+
+import numpy as np
+
+from strew.backends.cpu import jit
+from strew.backends.cpu.assembler import Assembler, Operand
+from strew.errors import InputError
+
+MAX_THREADS = 1024
+
+# Words of the shared state. Those that different threads write lie in different cache lines.
+_BUSY, _KERNEL, _ARGUMENTS, _TASKS, _WORKERS, _STARTED = range(6)
+_REMAINING, _LINGER = 16, 17
+_DONE, _FAULT = 32, 33
+_FIRST_WORKER, _WORKER_WORDS = 48, 16  # each worker has a lock, then an "is asleep" flag
+# Pauses that an idle worker spends looking for the next kernel: some tens of microseconds.
+_SPINS = 4000
+
+
+def default_count() -> int:
+    """The processors that this process may use, or fewer if OMP_NUM_THREADS says so."""
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    limit = int(requested) if requested.isdecimal() and int(requested) else MAX_THREADS
+    return min(available or 1, limit)
+
+
+def checked_count(threads: int | None) -> int:
+    if threads is None:
+        return default_count()
+    if not isinstance(threads, numbers.Integral) or not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, got {threads!r}")
+    return int(threads)
+
+
+class Pool:
+    """Get one from `pool`: its threads last as long as the process."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._words = _FIRST_WORKER + _WORKER_WORDS * threads
+        self._lock = threading.Lock()
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin with no workers, as the child of a fork must."""
+        state = np.zeros(self._words, np.int64)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(state))  # workers read it until the very end
+        self._state, self._address, self._started = state, state.ctypes.data, self.threads == 1
+
+    def run(self, kernel: int, arguments: bytes, tasks: int) -> int:
+        """Run every task. Gives nonzero if one of them reported a fault."""
+        if tasks > 1 and not self._started:
+            self._start_workers()
+        fault: int = _launcher()(self._address, kernel, arguments, tasks)
+        return fault
+
+    def rest(self) -> None:
+        """Tell idle workers to sleep now: other threads are about to need the processors."""
+        self._state[_LINGER] = 0
+
+    def _start_workers(self) -> None:
+        allocate_lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)
+        acquire = _python_function(
+            "PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int
+        )
+        start = _python_function(
+            "PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
+        )
+        with self._lock:
+            if self._started:
+                return
+            for worker in range(self.threads - 1):
+                lock = allocate_lock()
+                acquire(lock, 1)
+                self._state[_FIRST_WORKER + _WORKER_WORDS * worker] = lock
+            self._state[_WORKERS] = self.threads - 1
+            for _ in range(self.threads - 1):
+                # Where the system has no more threads to give, the others do the work.
+                start(_permanent(_worker_text(), "work"), self._address)
+            self._started = True
+
+
+_pools: dict[int, Pool] = {}
+
+
+def pool(threads: int) -> Pool:
+    return _pools.get(threads) or _pools.setdefault(threads, Pool(threads))
+
+
+def _reset_pools() -> None:
+    for inherited in _pools.values():
+        inherited.reset()
+
+
+os.register_at_fork(after_in_child=_reset_pools)
+
+
+def _python_function(name: str, result: type, *args: type) -> "ctypes._CFunctionType":
+    return ctypes.PYFUNCTYPE(result, *args)((name, ctypes.pythonapi))
+
+
+def _python_address(name: str) -> str:
+    address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+    return f"inttoptr (i64 {address} to ptr)"
+
+
+@functools.cache
+def _permanent(text: str, name: str) -> int:
+    compiled = jit.Compiled(text, name)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(compiled))  # threads run it through shutdown
+    return compiled.address
+
+
+@functools.cache
+def _launcher() -> "ctypes._CFunctionType":
+    word = ctypes.c_int64
+    signature = ctypes.CFUNCTYPE(word, word, word, ctypes.c_char_p, word)
+    return signature(_permanent(_launcher_text(), "launch"))
+
+
+class _State:
+    """Atomic access to the shared words, from generated code."""
+
+    def __init__(self, code: Assembler) -> None:
+        self._code = code
+
+    def get(self, word: Operand) -> str:
+        return self._code(f"load atomic i64, ptr {self._at(word)} seq_cst, align 8")
+
+    def set(self, word: Operand, value: Operand, ordering: str = "release") -> None:
+        self._code.do(f"store atomic i64 {value}, ptr {self._at(word)} {ordering}, align 8")
+
+    def update(self, how: str, word: Operand, value: Operand) -> str:
+        """Gives the word's old value."""
+        return self._code(f"atomicrmw {how} ptr {self._at(word)}, i64 {value} seq_cst")
+
+    def test(self, how: str, value: str, against: Operand = 0) -> str:
+        return self._code(f"icmp {how} i64 {value}, {against}")
+
+    def worker(self, number: str) -> tuple[str, str]:
+        """A worker's lock, and the word that says whether it sleeps."""
+        code = self._code
+        first = code(f"add i64 {code(f'mul i64 {number}, {_WORKER_WORDS}')}, {_FIRST_WORKER}")
+        return code(f"inttoptr i64 {self.get(first)} to ptr"), code(f"add i64 {first}, 1")
+
+    def drain(self) -> None:
+        """Claim and run tasks until none is left. A claim keeps the job's words from changing."""
+        code = self._code
+        with code.repeat() as finished:
+            remaining = self.update("sub", _REMAINING, 1)
+            code.exit_if(self.test("sle", remaining), finished)
+            kernel, arguments = (
+                code(f"inttoptr i64 {self.get(word)} to ptr") for word in (_KERNEL, _ARGUMENTS)
+            )
+            tasks = self.get(_TASKS)
+            task = code(f"sub i64 {tasks}, {remaining}")
+            fault = code(f"call i32 {kernel}(ptr {arguments}, i64 {task}, i64 {tasks})")
+            with code.when(code(f"icmp ne i32 {fault}, 0")):
+                self.set(_FAULT, 1)
+            self.update("add", _DONE, 1)
+
+    def pause(self) -> None:
+        if jit.is_x86():
+            self._code.call("void", "llvm.x86.sse2.pause")
+
+    def _at(self, word: Operand) -> str:
+        return self._code.address("i64", "%state", word)
+
+
+def _launcher_text() -> str:
+    code = Assembler("i64 @launch(ptr %state, ptr %kernel, ptr %arguments, i64 %tasks)")
+    state = _State(code)
+    alone = code.label()
+    code.exit_if(state.test("sle", "%tasks", 1), alone)
+    code.exit_if(state.test("ne", state.update("xchg", _BUSY, 1)), alone)
+    state.set(_KERNEL, code("ptrtoint ptr %kernel to i64"))
+    state.set(_ARGUMENTS, code("ptrtoint ptr %arguments to i64"))
+    for word, value in ((_TASKS, "%tasks"), (_DONE, "0"), (_FAULT, "0"), (_LINGER, "1")):
+        state.set(word, value)
+    state.set(_REMAINING, "%tasks", "seq_cst")
+    helpers = code("sub i64 %tasks, 1")
+    helpers = code.call("i64", "llvm.smin.i64", ("i64", helpers), ("i64", state.get(_WORKERS)))
+    with code.count(0, helpers) as number:
+        lock, asleep = state.worker(number)
+        with code.when(state.test("ne", state.update("xchg", asleep, 0))):
+            code.do(f"call void {_python_address('PyThread_release_lock')}(ptr {lock})")
+    state.drain()
+    waited = code.variable("i64", 0)
+    with code.repeat() as finished:
+        code.exit_if(state.test("eq", state.get(_DONE), "%tasks"), finished)
+        state.pause()
+        waited.set(code(f"add i64 {waited.get()}, 1"))
+        with code.when(state.test("sgt", waited.get(), _SPINS // 8)):
+            code.call("i32", "sched_yield")  # the worker may be waiting for this processor
+    fault = state.get(_FAULT)
+    state.set(_BUSY, 0)
+    code.do(f"ret i64 {fault}")
+
+    code.begin(alone)
+    with code.count(0, "%tasks") as task:
+        fault = code(f"call i32 %kernel(ptr %arguments, i64 {task}, i64 %tasks)")
+        with code.when(code(f"icmp ne i32 {fault}, 0")):
+            code.leave("ret i64 1")
+    code.do("ret i64 0")
+    return code.text()
+
+
+def _worker_text() -> str:
+    code = Assembler("void @work(ptr %state)")
+    state = _State(code)
+    lock, asleep = state.worker(state.update("add", _STARTED, 1))
+    with code.repeat():
+        state.drain()
+        again = code.label()
+        with code.count(0, _SPINS):
+            code.exit_if(state.test("sgt", state.get(_REMAINING)), again)
+            with code.when(state.test("ne", state.get(_LINGER))):
+                state.pause()
+        state.set(asleep, 1, "seq_cst")
+        # Work that arrived just now is taken, unless its launcher already promised a wake-up.
+        with code.when(state.test("sgt", state.get(_REMAINING))):
+            code.exit_if(state.test("ne", state.update("xchg", asleep, 0)), again)
+        code(f"call i32 {_python_address('PyThread_acquire_lock')}(ptr {lock}, i32 1)")
+        code.enter(again)
+    code.do("ret void")
+    return code.text()

@@ -1,0 +1,1 @@
+"""Makes up inputs for a model, compares results, and times them."""

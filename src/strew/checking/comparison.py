@@ -1,0 +1,54 @@
+"""Whether two runs gave the same results, up to the rounding of reordered sums."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from strew.ir import dtypes
+
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2, "float64": 1e-9, "complex128": 1e-9}
+_DEFAULT_TOLERANCE = 3e-4
+_SAMPLE = 100_000
+
+
+def difference(names: Sequence[str], expected: Sequence[Any], actual: Sequence[Any]) -> str | None:
+    """The first disagreement in words, or None."""
+    for name, want, got in zip(names, expected, actual, strict=True):
+        if found := _difference(want, got):
+            return f"output {name!r} {found}"
+    return None
+
+
+def _difference(want: Any, got: Any) -> str | None:
+    if isinstance(want, list) and isinstance(got, list):
+        if len(want) != len(got):
+            return f"has {len(got)} tensors, expected {len(want)}"
+        return next(filter(None, map(_difference, want, got)), None)
+    if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
+        want, got = list(want.values()), [got[key] for key in want]
+    want, got = np.asarray(want), np.asarray(got)
+    if want.shape != got.shape or want.dtype != got.dtype:
+        return f"is {got.dtype} {list(got.shape)}, expected {want.dtype} {list(want.shape)}"
+    agrees = _is_close(want, got)
+    if agrees.all():
+        return None
+    first = np.unravel_index(np.argmin(agrees), want.shape)
+    return (
+        f"differs in {agrees.size - np.count_nonzero(agrees):,} of {agrees.size:,} elements, "
+        f"first at {list(map(int, first))}: {got[first]}, expected {want[first]}"
+    )
+
+
+def _is_close(want: dtypes.Array, got: dtypes.Array) -> dtypes.Array:
+    if dtypes.kind(want.dtype) not in ("float", "complex"):
+        return np.asarray((want == got) | ((want != want) & (got != got)))
+    tolerance = _TOLERANCES.get(want.dtype.name, _DEFAULT_TOLERANCE)
+    if dtypes.is_half(want.dtype):
+        want, got = want.astype(np.float32), got.astype(np.float32)
+    # A sum that cancels is only as exact as its terms, whose size a typical element stands for.
+    sizes = np.abs(want.flat[:: max(1, want.size // _SAMPLE)])
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0) & (sizes < 1e30)]
+    typical = np.median(sizes) if sizes.size else 0
+    with np.errstate(all="ignore"):
+        return np.asarray(np.isclose(got, want, tolerance, tolerance * typical, equal_nan=True))

@@ -1,0 +1,26 @@
+"""The errors that Strew raises. Each is also the built-in error that a caller would expect."""
+
+
+class StrewError(Exception):
+    """The base of every error that Strew raises on purpose."""
+
+
+class ModelError(StrewError, ValueError):
+    """A model cannot be read, or breaks the rules of its format."""
+
+
+class InputError(StrewError, ValueError):
+    """An input is missing, or shapes do not fit together."""
+
+
+class DTypeError(StrewError, TypeError):
+    """A tensor has an element type that its place does not allow."""
+
+
+class BadIndexError(StrewError, IndexError):
+    """An index is out of range."""
+
+
+def at_node(error: StrewError, label: str) -> StrewError:
+    """The same kind of error, saying which node it comes from."""
+    return type(error)(f"{label}: {error}")

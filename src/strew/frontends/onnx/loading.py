@@ -1,0 +1,114 @@
+"""Opens a model from a path, bytes or a proto, or says why it cannot."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir
+from google.protobuf.message import DecodeError
+
+from strew.errors import ModelError
+
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+MAX_SUBGRAPH_DEPTH = 24
+
+
+def load_model(source: ModelSource) -> onnx_ir.Model:
+    """A private, sorted copy of the model. External weights stay on disk."""
+    proto = onnx.ModelProto()
+    folder, subject = Path.cwd(), "the model"
+    if isinstance(source, onnx.ModelProto):
+        proto.CopyFrom(source)
+    elif isinstance(source, bytes):
+        _parse(proto, source, subject)
+    elif isinstance(source, str | os.PathLike):
+        folder, subject = Path(source).absolute().parent, str(source)
+        _parse(proto, Path(source).read_bytes(), subject)
+    else:
+        raise TypeError(
+            f"expected a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
+        )
+    if not proto.graph.output or not proto.opset_import:
+        missing = "opset" if proto.graph.output else "graph outputs"
+        raise ModelError(f"{subject} is not a complete ONNX model: it has no {missing}")
+    try:
+        model = onnx_ir.serde.deserialize_model(proto)
+        model.graph.sort()
+    except (ValueError, onnx_ir.serde.SerdeError) as error:
+        raise ModelError(f"{subject} is not a valid ONNX model: {_root_cause(error)}") from error
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    _check_depth(model.graph, subject)
+    for tensor in external_tensors(model):
+        _attach(tensor, folder)
+    return model
+
+
+def subgraphs(node: onnx_ir.Node) -> Iterator[onnx_ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.is_ref():
+            continue
+        if attribute.type is onnx_ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type is onnx_ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def nested_nodes(node: onnx_ir.Node) -> Iterator[onnx_ir.Node]:
+    """The nodes in a node's subgraphs, at any depth."""
+    for graph in subgraphs(node):
+        yield from graph.all_nodes()
+
+
+def captured(node: onnx_ir.Node) -> list[onnx_ir.Value]:
+    """The outer values that a node's subgraphs use."""
+    inner = [graph for owner in (node, *nested_nodes(node)) for graph in subgraphs(owner)]
+    used = [value for child in nested_nodes(node) for value in child.inputs if value is not None]
+    used += [value for graph in inner for value in graph.outputs]
+    local = {value for graph in inner for value in (*graph.inputs, *graph.initializers.values())}
+    local.update(value for child in nested_nodes(node) for value in child.outputs)
+    return [value for value in dict.fromkeys(used) if value not in local]
+
+
+def external_tensors(model: onnx_ir.Model) -> Iterator[onnx_ir.ExternalTensor]:
+    for top in (model.graph, *(function.graph for function in model.functions.values())):
+        tensors = [v.const_value for g in (top, *top.subgraphs()) for v in g.initializers.values()]
+        tensors += [a.value for node in top.all_nodes() for a in node.attributes.values()]
+        yield from (tensor for tensor in tensors if isinstance(tensor, onnx_ir.ExternalTensor))
+
+
+def _parse(proto: onnx.ModelProto, data: bytes, subject: str) -> None:
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{subject} is a Git LFS pointer, not a model: run `git lfs pull`")
+    if not data:
+        raise ModelError(f"{subject} is empty")
+    try:
+        proto.ParseFromString(data)
+    except DecodeError as error:
+        raise ModelError(f"{subject} is not an ONNX model, or is cut short") from error
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
+
+
+def _check_depth(graph: onnx_ir.Graph, subject: str) -> None:
+    level = [graph]
+    for _ in range(MAX_SUBGRAPH_DEPTH + 1):
+        level = [inner for outer in level for node in outer for inner in subgraphs(node)]
+    if level:
+        raise ModelError(f"{subject} nests subgraphs more than {MAX_SUBGRAPH_DEPTH} deep")
+
+
+def _attach(tensor: onnx_ir.ExternalTensor, folder: Path) -> None:
+    tensor.base_dir = folder
+    path = (folder / tensor.location).resolve()
+    subject = f"the weights of {tensor.name!r}"
+    if not path.is_relative_to(folder.resolve()):
+        raise ModelError(f"{subject} lie outside the model's folder, in {path}")
+    if not path.is_file():
+        raise ModelError(f"{subject} are missing: there is no file {path}")
+    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise ModelError(f"{subject} are cut short in {path}")

@@ -1,0 +1,246 @@
+"""Walks an ONNX graph and builds the program that it means."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir
+
+from strew.errors import ModelError, StrewError, at_node
+from strew.frontends.onnx import inference
+from strew.frontends.onnx.call import Call, Lowering, NotDescribed, label_of
+from strew.frontends.onnx.elementwise import ELEMENTWISE
+from strew.frontends.onnx.indexing import GATHERS, SCATTERS
+from strew.frontends.onnx.loading import captured, nested_nodes
+from strew.frontends.onnx.movement import MEASURES, MOVEMENTS
+from strew.ir import dtypes
+from strew.ir.dtypes import Array
+from strew.ir.expr import Buffer, Expr, Op, Value
+from strew.ir.indexing import Write
+from strew.ir.movement import Read
+from strew.ir.program import MAX_EXPRESSION, MAX_VECTOR, Program
+from strew.ir.statements import Opaque
+
+INDEXING: dict[str, Lowering] = {**GATHERS, **SCATTERS}
+_LOWERINGS: dict[str, Lowering] = {**ELEMENTWISE, **MEASURES, **MOVEMENTS, **INDEXING}
+
+MAX_RANK = 32
+# An extent that takes more nodes than this to spell gets a symbol instead.
+_MAX_EXTENT_SIZE = 150
+
+
+def is_op(node: onnx_ir.Node, op_types: Iterable[str]) -> bool:
+    return node.domain == "" and node.op_type in op_types
+
+
+class Reader:
+    """Reads a model's graph. An If whose condition is known is replaced by its branch."""
+
+    def __init__(self, model: onnx_ir.Model, probe: inference.Probe | None = None) -> None:
+        self.program = Program()
+        self.values: dict[onnx_ir.Value, Value] = {}
+        self.tensors: dict[Value, onnx_ir.TensorProtocol] = {}  # constants, and inputs' defaults
+        self.model, self._probe = model, probe
+        self._types: dict[Value, onnx.TypeProto] = {}  # of the values that are not buffers
+        self._read_graph(model.graph)
+
+    def type_of(self, value: Value, names: inference.ExtentNames) -> onnx.TypeProto | None:
+        return names.type_of(value) if isinstance(value, Buffer) else self._types.get(value)
+
+    def declared_names(self) -> dict[Expr, str]:
+        """What the model calls its inputs' dimensions. Two with one name may still differ."""
+        return {
+            extent: dim.value
+            for declared in self.model.graph.inputs
+            if isinstance(buffer := self.values[declared], Buffer) and declared.shape is not None
+            for extent, dim in zip(buffer.shape, declared.shape, strict=True)
+            if isinstance(dim, onnx_ir.SymbolicDim) and dim.value and extent.op is Op.DIM
+        }
+
+    def _read_graph(self, graph: onnx_ir.Graph) -> None:
+        # From IR version 4 on, an initializer that is also an input is only that input's default.
+        overridable = self.model.ir_version >= 4
+        for declared in graph.inputs:
+            if declared.const_value is None or overridable:
+                value = self._declare(declared, _declared_type(declared), inference.ExtentNames())
+                self.program.inputs.append(value)
+                if declared.const_value is not None:
+                    self.tensors[value] = declared.const_value
+        for declared in graph.initializers.values():
+            if declared not in self.values and declared.const_value is not None:
+                self._add_constant(declared, declared.const_value)
+        for node in graph:
+            self._read_node(node)
+        self.program.outputs = [
+            self._lookup(value, "the graph's outputs") for value in graph.outputs
+        ]
+
+    def _lookup(self, value: onnx_ir.Value, user: str) -> Value:
+        if value not in self.values:
+            raise ModelError(f"{user}: nothing in the model makes {value.name!r}")
+        return self.values[value]
+
+    def _declare(
+        self, value: onnx_ir.Value, declared: onnx.TypeProto | None, names: inference.ExtentNames
+    ) -> Value:
+        dtype = None if declared is None else inference.dtype_of(declared)
+        shape = None if declared is None else names.shape_of(declared)
+        if dtype is not None and shape is not None:
+            return self._buffer(value, dtype, shape)
+        self.values[value] = Value(value.name or "")
+        if declared is not None:
+            self._types[self.values[value]] = inference.without_extents(declared)
+        return self.values[value]
+
+    def _buffer(
+        self, value: onnx_ir.Value, dtype: dtypes.DType, shape: Sequence[Expr | None]
+    ) -> Buffer:
+        if len(shape) > MAX_RANK:
+            raise ModelError(f"{value.name!r} has rank {len(shape)}; the limit is {MAX_RANK}")
+        self.values[value] = buffer = self.program.buffer(value.name or "", dtype, shape)
+        return buffer
+
+    def _add_constant(self, value: onnx_ir.Value, tensor: onnx_ir.TensorProtocol) -> None:
+        declared = onnx.helper.make_tensor_type_proto(tensor.dtype, tensor.shape.numpy())
+        constant = self._declare(value, declared, inference.ExtentNames())
+        self.tensors[constant] = tensor
+        self.program.constants[constant] = tensor.numpy
+
+    def _read_node(self, node: onnx_ir.Node) -> None:
+        label = label_of(node)
+        if is_op(node, ["Constant"]) and "sparse_value" not in node.attributes:
+            tensor = onnx_ir.convenience.get_const_tensor(node.outputs[0])
+            if tensor is not None:
+                return self._add_constant(node.outputs[0], tensor)
+        inputs = [None if value is None else self._lookup(value, label) for value in node.inputs]
+        call = Call(node, self.model.opset_imports.get("", 1), inputs, self.program)
+        if is_op(node, ["If"]) and (condition := self._fixed_data(inputs[0])) is not None:
+            return self._splice(node, "then_branch" if condition.all() else "else_branch")
+        rank = None
+        if is_op(node, _LOWERINGS):
+            try:
+                return self._add_lowered(call, _LOWERINGS[node.op_type](call))
+            except NotDescribed as unknown:
+                rank = unknown.rank
+            except StrewError as error:
+                if node.op_type in INDEXING:
+                    raise at_node(error, label) from None
+            except (TypeError, ValueError) as error:
+                if node.op_type in INDEXING:
+                    raise ModelError(f"{label} is malformed: {error}") from error
+        # Any other node that breaks its rules is left for the runtime to report.
+        return self._add_opaque(call, rank)
+
+    def _add_lowered(self, call: Call, lowered: Read | Write | Sequence[Read]) -> None:
+        node = call.node
+        results = [lowered] if isinstance(lowered, Read | Write) else lowered
+        if len(results) != len(node.outputs):
+            raise ModelError(f"it has {len(node.outputs)} outputs, expected {len(results)}")
+        for result in results:
+            self.program.check(result.requires)
+            oversized = result.value.size > MAX_EXPRESSION or any(
+                extent.size > _MAX_EXTENT_SIZE for extent in result.shape
+            )
+            if oversized and node.op_type not in INDEXING:
+                raise NotDescribed(len(result.shape))
+        operands = tuple(value for value in call.inputs if value is not None)
+        for value, result in zip(node.outputs, results, strict=True):
+            out = self._buffer(value, result.value.dtype, result.shape)
+            if isinstance(result, Write):
+                self.program.add_write(out, result, label_of(node), operands, node)
+            else:
+                measures = node.op_type in MEASURES
+                self.program.add_read(out, result, label_of(node), operands, node, measures)
+
+    def _add_opaque(self, call: Call, rank: int | None) -> None:
+        node, label = call.node, label_of(call.node)
+        used = [value for value in call.inputs if value is not None]
+        operands = tuple(dict.fromkeys([*used, *(self._lookup(v, label) for v in captured(node))]))
+        names = inference.ExtentNames()
+        types = {o.name: known for o in operands if (known := self.type_of(o, names)) is not None}
+        data = {
+            operand.name: onnx.numpy_helper.from_array(array)
+            for operand in used
+            if (array := self._fixed_data(operand)) is not None
+        }
+        proto = onnx_ir.serde.serialize_node(node)
+        inferred = inference.infer(proto, types, data, self.model.opset_imports, self._probe)
+        outputs = []
+        for value in filter(lambda output: output.name, node.outputs):
+            declared = inferred.get(value.name or "")
+            if declared is None or not declared.ByteSize():
+                declared = _declared_type(value, with_shape=False)
+            if declared is not None and rank is not None and names.shape_of(declared) is None:
+                declared = onnx.helper.make_tensor_type_proto(
+                    declared.tensor_type.elem_type, [None] * rank
+                )
+            outputs.append(self._declare(value, declared, names))
+        self.program.add(Opaque(tuple(outputs), label=label, operands=operands, origin=node))
+
+    def _fixed_data(self, value: Value | None) -> Array | None:
+        """A small tensor's contents, if they are the same on every run."""
+        if not isinstance(value, Buffer) or (shape := value.static_shape) is None:
+            return None
+        if value in self.program.constants:
+            return self.program.constants[value]() if math.prod(shape) <= MAX_VECTOR else None
+        numbers = self.program.scalars(value)
+        if numbers is None or any(number.op is not Op.CONST for number in numbers):
+            return None
+        return (
+            np.array([n.scalar for n in numbers], dtypes.INT64).astype(value.dtype).reshape(shape)
+        )
+
+    def _splice(self, node: onnx_ir.Node, name: str) -> None:
+        """Put a branch's nodes after its If and drop the If. The walk reads them next."""
+        graph, branch = node.graph, node.attributes[name].as_graph()
+        assert graph is not None
+        results, inner = list(branch.outputs), list(branch)
+        weights = list(branch.initializers.values())
+        branch.outputs.clear()
+        branch.initializers.clear()
+        branch.remove(inner)
+        for value in (*weights, *(output for child in inner for output in child.outputs)):
+            value.name = value.name and self._fresh_name(value.name)
+        for value in weights:
+            assert value.const_value is not None
+            graph.register_initializer(value)
+            self._add_constant(value, value.const_value)
+        links = [onnx_ir.node("Identity", [result]) for result in results]
+        for link, old in zip(links, node.outputs, strict=True):
+            new = link.outputs[0]
+            new.name, new.type, new.shape = old.name, old.type, old.shape
+            onnx_ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+        graph.insert_after(node, [*inner, *links])
+        detach(node)
+
+    def _fresh_name(self, name: str) -> str:
+        while name in self._taken_names:
+            name += "_"
+        self._taken_names.add(name)
+        return name
+
+    @functools.cached_property
+    def _taken_names(self) -> set[str | None]:
+        graphs = list(self.model.graphs())
+        values = [v for g in graphs for v in (*g.inputs, *g.initializers.values())]
+        return {v.name for v in (*values, *(out for g in graphs for n in g for out in n.outputs))}
+
+
+def detach(node: onnx_ir.Node) -> None:
+    """Remove a node, so that neither it nor its subgraphs count as users of any value."""
+    assert node.graph is not None
+    for part in (node, *nested_nodes(node)):
+        for position in range(len(part.inputs)):
+            part.replace_input_with(position, None)
+    node.graph.remove(node)
+
+
+def _declared_type(value: onnx_ir.Value, with_shape: bool = True) -> onnx.TypeProto | None:
+    if value.type is None:
+        return None
+    declared: onnx.TypeProto = onnx_ir.serde.serialize_value(value).type
+    if declared.HasField("tensor_type") and not with_shape:
+        declared.tensor_type.ClearField("shape")
+    return declared

@@ -1,0 +1,74 @@
+"""What a statement's expressions prove about it."""
+
+from strew.ir import polynomial
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, load, variables
+from strew.ir.statements import Gather, Scatter
+
+
+def separated(scatter: Scatter) -> dict[Expr, int]:
+    """The variables that can be read back from one coordinate alone, each with that axis.
+
+    Updates that differ in such a variable never meet, so its loop is free of conflicts.
+    """
+    found: dict[Expr, int] = {}
+    for axis, coord in enumerate(scatter.coords):
+        if len(coord.variables) == 1:
+            (var,) = coord.variables
+            step = polynomial.slope(coord, var)
+            if step is not None and step.op is Op.CONST and step is not ZERO:
+                found.setdefault(var, axis)
+    return found
+
+
+def is_injective(scatter: Scatter) -> bool:
+    """Whether no two updates go to the same element."""
+    free = separated(scatter)
+    return all(var in free or var.extent is ONE for var in scatter.domain)
+
+
+def row_axes(scatter: Scatter) -> dict[Expr, int]:
+    """The variables that are a coordinate themselves and appear in no other, each with its axis.
+
+    Along these the index is broadcast: one index moves a whole row.
+    """
+    return {
+        var: axis
+        for var, axis in separated(scatter).items()
+        if scatter.coords[axis] is var and sum(var in c.variables for c in scatter.coords) == 1
+    }
+
+
+def element(buffer: Buffer) -> Expr:
+    """`buffer[p]` over the buffer's own shape."""
+    return load(buffer, variables(buffer.shape))
+
+
+def copied(value: Expr, shape: Shape) -> Buffer | None:
+    """The buffer that a value over `shape` is a plain copy of, if there is one."""
+    if value.op is Op.LOAD and value.payload.shape == shape and value is element(value.payload):
+        source: Buffer = value.payload
+        return source
+    return None
+
+
+def permutation(gather: Gather, source: Buffer) -> tuple[int, ...] | None:
+    """For each axis of the result, the axis of `source` that it is, if it is a transpose."""
+    value = gather.value
+    if value.op is not Op.LOAD or value.payload is not source or source.rank != gather.out.rank:
+        return None
+    unit_axes = (axis for axis, extent in enumerate(source.shape) if extent is ONE)
+    axes = []
+    for var in gather.domain:
+        if var.extent is ONE:
+            axis = next(unit_axes, None)
+        else:
+            axis = value.args.index(var) if var in value.args else None
+        if axis is None or source.shape[axis] is not var.extent:
+            return None
+        axes.append(axis)
+    return tuple(axes)
+
+
+def is_data_dependent(expr: Expr) -> bool:
+    """Whether a load's position comes from another load."""
+    return expr.op is Op.LOAD and any(coord.has(Op.LOAD) for coord in expr.args)

@@ -1,0 +1,117 @@
+"""The indexing operators that frameworks have in common, as coordinates. Front ends share them."""
+
+from dataclasses import dataclass
+
+from strew.errors import DTypeError, InputError
+from strew.ir import algebra, dtypes
+from strew.ir.algebra import checked
+from strew.ir.expr import Buffer, Expr, Op, Shape, const, load, variables
+from strew.ir.facts import element
+from strew.ir.movement import Read, normalize_axis, same_shape
+from strew.ir.reductions import REPLACE, Reduction
+from strew.ir.statements import Requirement
+
+
+@dataclass(frozen=True)
+class Write:
+    """A Scatter that has no name yet."""
+
+    shape: Shape
+    base: Expr
+    domain: Shape
+    coords: Shape
+    value: Expr
+    reduce: Reduction = REPLACE
+    requires: tuple[Requirement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Elements of a tensor: for each point of `shape`, the coordinates of one."""
+
+    shape: Shape
+    coords: Shape
+    requires: tuple[Requirement, ...] = ()
+
+
+def read(data: Buffer, selection: Selection) -> Read:
+    return Read(selection.shape, load(data, selection.coords), selection.requires, narrows=True)
+
+
+def write(data: Buffer, selection: Selection, updates: Buffer, reduce: Reduction) -> Write:
+    if updates.dtype != data.dtype:
+        raise DTypeError(f"updates are {updates.dtype}, but data is {data.dtype}")
+    if dtypes.kind(data.dtype) not in reduce.kinds:
+        raise DTypeError(f"{reduce.name} is not defined for {data.dtype}")
+    if updates.rank != len(selection.shape):
+        raise InputError(f"updates have rank {updates.rank}, expected {len(selection.shape)}")
+    fits = Requirement(
+        same_shape(updates.shape, selection.shape),
+        "updates have shape {}, expected {}",
+        (updates.shape, selection.shape),
+    )
+    domain = variables(selection.shape)
+    value = load(updates, domain)
+    requires = (*selection.requires, fits)
+    return Write(data.shape, element(data), domain, selection.coords, value, reduce, requires)
+
+
+def along_axis(data: Buffer, indices: Buffer, axis: int) -> Selection:
+    """`data[a..., indices[j...], b...]`"""
+    check_index_type(indices)
+    axis = normalize_axis(axis, data.rank)
+    shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
+    domain, end = variables(shape), axis + indices.rank
+    index = checked(load(indices, domain[axis:end]), data.shape[axis])
+    return Selection(shape, (*domain[:axis], index, *domain[end:]))
+
+
+def elements(data: Buffer, indices: Buffer, axis: int) -> Selection:
+    """`data[i, indices[i, j, k], k]`"""
+    check_index_type(indices)
+    if indices.rank != data.rank:
+        raise InputError(f"indices have rank {indices.rank}, but data has rank {data.rank}")
+    axis = normalize_axis(axis, data.rank)
+    coords = list(variables(indices.shape))
+    coords[axis] = checked(element(indices), data.shape[axis])
+    others = (other for other in range(data.rank) if other != axis)
+    fits = Requirement(
+        algebra.all_of(algebra.less_equal(indices.shape[a], data.shape[a]) for a in others),
+        f"indices of shape {{}} exceed data of shape {{}} outside axis {axis}",
+        (indices.shape, data.shape),
+    )
+    return Selection(indices.shape, tuple(coords), (fits,))
+
+
+def tuples(data: Buffer, indices: Buffer, batch_dims: int = 0) -> Selection:
+    """`data[batch..., indices[batch..., j..., 0], indices[batch..., j..., 1], w...]`"""
+    check_index_type(indices)
+    if not 0 <= batch_dims < min(indices.rank, data.rank):
+        raise InputError(
+            f"data of rank {data.rank} and indices of rank {indices.rank} "
+            f"must both have more axes than the {batch_dims} batch dimensions"
+        )
+    assert indices.shape[-1].op is Op.CONST
+    length: int = indices.shape[-1].payload
+    if batch_dims + length > data.rank:
+        raise InputError(
+            f"index tuples of length {length} do not fit data of rank {data.rank}"
+            + (f" after {batch_dims} batch dimensions" if batch_dims else "")
+        )
+    shape = indices.shape[:-1] + data.shape[batch_dims + length :]
+    domain, lead = variables(shape), indices.rank - 1
+    picked = (
+        checked(load(indices, (*domain[:lead], const(k))), data.shape[batch_dims + k])
+        for k in range(length)
+    )
+    fits = Requirement(
+        same_shape(data.shape[:batch_dims], indices.shape[:batch_dims]),
+        "data of shape {} and indices of shape {} differ in their batch dimensions",
+        (data.shape, indices.shape),
+    )
+    return Selection(shape, (*domain[:batch_dims], *picked, *domain[lead:]), (fits,))
+
+
+def check_index_type(indices: Buffer) -> None:
+    if not dtypes.is_integer(indices.dtype):
+        raise DTypeError(f"indices must be integers, but are {indices.dtype}")

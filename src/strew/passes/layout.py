@@ -1,0 +1,60 @@
+"""Lays each scatter's result out like its neighbours, so that transposes around it cancel."""
+
+from dataclasses import replace
+
+from strew.ir import algebra, facts, movement
+from strew.ir.expr import ONE, Op, variables
+from strew.ir.program import Program, redefined
+from strew.ir.statements import Gather, Scatter
+
+
+def absorb_transposes(program: Program) -> Program:
+    wanted: dict[object, tuple[int, ...]] = {}
+    for statement in reversed(program.statements):
+        if isinstance(statement, Gather) and statement.value.op is Op.LOAD:
+            source = statement.value.payload
+            if axes := facts.permutation(statement, source):
+                wanted[source] = axes  # the earliest reader decides
+    result = program.emptied()
+    for statement in program.statements:
+        if not isinstance(statement, Scatter):
+            result.add(statement)
+            continue
+        scatter = statement.rewritten(result.expand)
+        axes = _order_of_base(scatter) or wanted.get(scatter.out, ())
+        moving = [axis for axis in axes if scatter.out.shape[axis] is not ONE]
+        if moving == sorted(moving):
+            result.add(scatter)
+        else:
+            _add_transposed(result, scatter, axes)
+    return result
+
+
+def _order_of_base(scatter: Scatter) -> tuple[int, ...] | None:
+    """The result's axes, in the order in which the base has them in memory."""
+    if scatter.base.op is not Op.LOAD:
+        return None
+    place = {var: k for k, coord in enumerate(scatter.base.args) for var in coord.variables}
+    domain = variables(scatter.out.shape)
+    moving = [axis for axis, var in enumerate(domain) if var.extent is not ONE]
+    if any(domain[axis] not in place for axis in moving):
+        return None
+    if axes := facts.permutation(Gather(scatter.out, scatter.base), scatter.base.payload):
+        return _inverse(axes)
+    ordered = iter(sorted(moving, key=lambda axis: place[domain[axis]]))
+    return tuple(next(ordered) if axis in moving else axis for axis in range(len(domain)))
+
+
+def _inverse(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(axes.index(axis) for axis in range(len(axes)))
+
+
+def _add_transposed(program: Program, scatter: Scatter, axes: tuple[int, ...]) -> None:
+    old = scatter.out
+    out = program.buffer(old.name, old.dtype, (old.shape[axis] for axis in axes))
+    before = variables(old.shape)
+    renamed = {before[axis]: var for axis, var in zip(axes, variables(out.shape), strict=True)}
+    base, coords = algebra.substitute(scatter.base, renamed), tuple(scatter.coords[a] for a in axes)
+    program.add(replace(scatter, out=out, base=base, coords=coords))
+    view = redefined(scatter, movement.transpose(out, _inverse(axes)).value)
+    program.add(replace(view, operands=(out,), origin=None, requires=()))

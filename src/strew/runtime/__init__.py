@@ -1,0 +1,1 @@
+"""Runs ONNX models: indexing on Strew's kernels, and the rest in ONNX Runtime."""

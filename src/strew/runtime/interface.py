@@ -1,0 +1,103 @@
+"""A model's inputs and outputs as it declares them, and the check of what a caller feeds it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir
+
+from strew.errors import DTypeError, InputError
+from strew.frontends.onnx.call import label_of
+from strew.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """As in ONNX Runtime: `type` reads "tensor(float)", and a dynamic extent is a name or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+    @staticmethod
+    def of(value: onnx_ir.Value) -> "NodeArg":
+        dims = value.shape or ()
+        shape = [(dim if dim >= 0 else None) if isinstance(dim, int) else dim.value for dim in dims]
+        return NodeArg(value.name or "", _type_name(value.type), shape)
+
+
+def _type_name(declared: onnx_ir.TypeProtocol | onnx_ir.DataType | None) -> str:
+    if declared is None:
+        return "undefined"
+    if isinstance(declared, onnx_ir.DataType):
+        return declared.name.lower()
+    containers: dict[type, str] = {onnx_ir.SequenceType: "seq", onnx_ir.OptionalType: "optional"}
+    return f"{containers.get(type(declared), 'tensor')}({_type_name(declared.elem_type)})"
+
+
+class Input:
+    def __init__(self, value: onnx_ir.Value) -> None:
+        self.declared = NodeArg.of(value)
+        self.has_default = value.const_value is not None
+        self.is_optional = isinstance(value.type, onnx_ir.OptionalType)
+        self.dtype: DType | None = None
+        if isinstance(value.type, onnx_ir.TensorType):
+            self.dtype = value.type.dtype.numpy()
+        self._rank = None if value.shape is None else len(value.shape)
+        self._fixed = [
+            (axis, n) for axis, n in enumerate(self.declared.shape) if isinstance(n, int)
+        ]
+        users = sorted(value.consumers(), key=lambda node: node.op_type in ("Shape", "Size"))
+        self.subject = f"input {value.name!r}" + (f" of {label_of(users[0])}" if users else "")
+
+    def accept(self, given: Any) -> Any:
+        """What kernels can read: a contiguous array of the declared type and shape."""
+        if self.dtype is None:
+            return given
+        array = given if type(given) is np.ndarray else self._converted(given)
+        if array.dtype != self.dtype:
+            is_text = self.dtype.hasobject and array.dtype.kind == "U"
+            if array.dtype.newbyteorder("=") != self.dtype and not is_text:
+                raise DTypeError(f"{self.subject} must be {self.dtype}, but is {array.dtype}")
+            array = array.astype(self.dtype)
+        shape = array.shape
+        if self._rank is not None and (
+            len(shape) != self._rank or any(shape[axis] != n for axis, n in self._fixed)
+        ):
+            expected = ", ".join(str("?" if n is None else n) for n in self.declared.shape)
+            raise InputError(f"{self.subject} must have shape [{expected}], but has {list(shape)}")
+        flags = array.flags
+        return array if flags.c_contiguous and flags.aligned else array.copy()
+
+    def _converted(self, given: Any) -> Any:
+        assert self.dtype is not None
+        try:
+            array = np.asarray(given.numpy() if hasattr(given, "is_tensor") else given)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise DTypeError(f"{self.subject} must be an array: {error}") from error
+        # Python's numbers have no width of their own, so they take the model's.
+        is_python = isinstance(given, list | tuple | int | float) and not isinstance(
+            given, np.generic
+        )
+        if is_python and (np.can_cast(array.dtype, self.dtype, "same_kind") or not array.size):
+            return np.array(given, self.dtype)
+        return array
+
+
+def accept_all(inputs: Mapping[str, Input], feed: Mapping[str, Any]) -> dict[str, Any]:
+    accepted = {}
+    for name, expected in inputs.items():
+        if name in feed:
+            accepted[name] = expected.accept(feed[name])
+        elif expected.is_optional:
+            accepted[name] = None
+        elif not expected.has_default:
+            given = ", ".join(map(repr, feed)) or "nothing"
+            raise InputError(f"{expected.subject} is missing; got {given}")
+    for name in feed:
+        if name not in inputs:
+            raise InputError(
+                f"the model has no input {name!r}; it has {', '.join(map(repr, inputs))}"
+            )
+    return accepted

@@ -1,0 +1,193 @@
+"""Everything that Strew asks of ONNX Runtime."""
+
+import contextlib
+import ctypes
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.version_converter
+import onnx_ir
+import onnxruntime
+from onnxruntime.capi import _pybind_state
+
+from strew.errors import BadIndexError, InputError, ModelError, StrewError
+from strew.frontends.onnx.inference import element_type
+from strew.frontends.onnx.loading import ModelSource
+from strew.ir import dtypes
+from strew.ir.dtypes import Array
+from strew.runtime import forking
+
+# Its errors share no base class.
+ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(c for c in vars(_pybind_state).values() if isinstance(c, type) and issubclass(c, Exception)),
+)
+
+_TYPE_CODES = {f"tensor({name.lower()})": code for name, code in onnx.TensorProto.DataType.items()}
+_FATAL_ONLY = 4
+# Every supported release takes this opset and this file format, which holds all operators.
+_SAFE_OPSET, _IR_VERSION = 22, 10
+_BAD_INDEX = re.compile(r"out of data bounds|invalid ind(ex|ice)|out of range value", re.IGNORECASE)
+_FAILED_NODE = re.compile(r"running (\S+) node\. Name:'(.*?)' Status Message: (.*)", re.DOTALL)
+_SOURCE_LOCATION = re.compile(r"/\S+\.(?:cc|h):\d+ .*? was false\. ")
+
+
+def options(threads: int) -> onnxruntime.SessionOptions:
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, _FATAL_ONLY
+    return settings
+
+
+def _open(
+    model: bytes | Path, settings: onnxruntime.SessionOptions
+) -> onnxruntime.InferenceSession:
+    try:
+        session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
+    except ERRORS as error:
+        raise ModelError(f"ONNX Runtime cannot load the model: {_plain(error)}") from error
+    session.disable_fallback()
+    session._model_bytes = None  # kept only for that fallback, and a second copy of every weight
+    forking.owners_of_threads.add(session)
+    return session
+
+
+def share_processors(settings: onnxruntime.SessionOptions) -> None:
+    """For one of several sessions that take turns with our kernels."""
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    # One arena for all of them, or each would keep its own peak. Weights stay out of it.
+    _register_shared_arena()
+    settings.add_session_config_entry("session.use_env_allocators", "1")
+    settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+
+
+@functools.cache
+def _register_shared_arena() -> None:
+    kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    with contextlib.suppress(*ERRORS):  # the program has registered one already, which serves
+        onnxruntime.create_and_register_allocator(
+            onnxruntime.OrtMemoryInfo("Cpu", kind, 0, memory), None
+        )
+
+
+def assemble(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
+    """A model around the graph, at an opset that the installed ONNX Runtime takes."""
+    imports = [onnx.helper.make_opsetid(*item) for item in opsets.items()]
+    model = onnx.ModelProto(graph=graph, opset_import=imports, ir_version=_IR_VERSION)
+    return with_supported_opset(model)
+
+
+def with_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    opset = next((entry.version for entry in model.opset_import if entry.domain == ""), 0)
+    if opset <= _SAFE_OPSET or opset <= _newest_opset():
+        return model
+    try:
+        return onnx.version_converter.convert_version(model, _newest_opset())
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ModelError(
+            f"ONNX Runtime takes opsets up to {_newest_opset()}, and the part of this opset "
+            f"{opset} model that it must run cannot be converted: {str(error).split('failed: ')[-1]}"
+        ) from error
+
+
+@functools.cache
+def _newest_opset() -> int:
+    schemas = _pybind_state.get_all_operator_schema()
+    return int(max(schema.since_version for schema in schemas if schema.domain == ""))
+
+
+def to_value(array: Array) -> onnxruntime.OrtValue:
+    """The array's own memory, as ONNX Runtime sees it."""
+    if dtypes.is_native(array.dtype):
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    tensor = onnx_ir.Tensor(array)
+    if tensor.dtype.bitwidth < 8:  # NumPy spends a byte on each element, and ONNX packs them
+        packed = np.zeros(array.shape, np.uint8)
+        packed.flat[: tensor.nbytes] = np.frombuffer(tensor.tobytes(), np.uint8)
+    else:
+        packed = array.view(f"u{array.itemsize}")
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+        packed, element_type(array.dtype)
+    )
+
+
+def _from_value(value: onnxruntime.OrtValue) -> Array:
+    code = onnx_ir.DataType(value.element_type())
+    if dtypes.is_native(code.numpy()):
+        array: Array = value.numpy()
+        return array
+    if not value.tensor_size_in_bytes():
+        return np.empty(value.shape(), code.numpy())
+    memory = (ctypes.c_uint8 * value.tensor_size_in_bytes()).from_address(value.data_ptr())
+    memory.owner = value
+    if code.bitwidth < 8:
+        return onnx_ir.PackedTensor(np.asarray(memory), code, shape=value.shape()).numpy()
+    return np.frombuffer(memory, code.numpy()).reshape(value.shape())
+
+
+class Runner:
+    """A session, called with NumPy arrays of any type and raising Strew's errors."""
+
+    def __init__(self, model: bytes | Path, settings: onnxruntime.SessionOptions) -> None:
+        self._session = session = _open(model, settings)
+        self.output_names = [output.name for output in session.get_outputs()]
+        declared = (*session.get_inputs(), *session.get_outputs())
+        codes = filter(None, (_TYPE_CODES.get(value.type) for value in declared))
+        self._is_plain = all(dtypes.is_native(onnx_ir.DataType(code).numpy()) for code in codes)
+
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        try:
+            if self._is_plain:
+                return list(self._session.run(self.output_names, feed))
+            values = {name: to_value(array) for name, array in feed.items()}
+            results = self._session.run_with_ort_values(self.output_names, values)
+            return [_from_value(value) for value in results]
+        except ERRORS as error:
+            raise _translated(error) from error
+
+
+def reference(model: ModelSource, threads: int = 1) -> Runner:
+    """A whole model in stock ONNX Runtime. On several threads its ScatterND loses updates."""
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return Runner(source if isinstance(source, bytes) else Path(source), options(threads))
+
+
+def _translated(error: Exception) -> StrewError:
+    text = _plain(error)
+    if failed := _FAILED_NODE.search(text):
+        text = f"{failed[1]} node {failed[2]!r}: {failed[3]}"
+    return BadIndexError(text) if _BAD_INDEX.search(text) else InputError(text)
+
+
+def _plain(error: Exception) -> str:
+    return " ".join(_SOURCE_LOCATION.sub("", str(error)).split(" : ", 3)[-1].split())
+
+
+class Prober:
+    """Asks ONNX Runtime for the output types of its own operators, which ONNX does not know."""
+
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self._opsets = {**opsets, "": min(opsets.get("", _SAFE_OPSET), _SAFE_OPSET)}
+
+    def __call__(
+        self, node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto]
+    ) -> dict[str, onnx.TypeProto]:
+        inputs = [onnx.helper.make_value_info(name, type_) for name, type_ in types.items()]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        model = assemble(onnx.helper.make_graph([node], "probe", inputs, outputs), self._opsets)
+        settings = options(1)
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        try:
+            found = _open(model.SerializeToString(), settings).get_outputs()
+        except ModelError:  # reported, if it matters, when the whole segment is loaded
+            return {}
+        # An empty shape stands for both a scalar and an unknown rank.
+        return {
+            out.name: onnx.helper.make_tensor_type_proto(_TYPE_CODES[out.type], out.shape or None)
+            for out in found
+            if out.type in _TYPE_CODES
+        }

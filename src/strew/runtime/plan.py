@@ -1,0 +1,199 @@
+"""A model as a fixed list of steps, each a kernel or a call of ONNX Runtime."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import onnx_ir
+
+from strew.backends.cpu.schedules import Compiler
+from strew.errors import ModelError
+from strew.frontends.onnx.call import label_of
+from strew.frontends.onnx.indexing import SCATTERS
+from strew.frontends.onnx.loading import load_model, nested_nodes
+from strew.frontends.onnx.reader import Reader, is_op
+from strew.ir import dtypes, printer
+from strew.ir.expr import Buffer, Expr, Value
+from strew.ir.host import Env
+from strew.ir.statements import Gather, Opaque, Statement
+from strew.passes.fusion import Fused, fuse
+from strew.passes.layout import absorb_transposes
+from strew.runtime import ort
+from strew.runtime.segments import Segment, SegmentStep, Weights
+from strew.runtime.staging import Stage, stage
+from strew.runtime.steps import Binding, KernelStep, Step, bind
+
+
+def read(model: onnx_ir.Model) -> Reader:
+    if model.functions:
+        # Loaded here because few models have functions, and these passes take long to import.
+        from onnx_ir.passes.common import InlinePass
+
+        InlinePass()(model)
+    return Reader(model, ort.Prober(model.opset_imports))
+
+
+class Plan:
+    """Keeps nothing of the model but the constants that kernels read."""
+
+    def __init__(self, reader: Reader, threads: int) -> None:
+        program = absorb_transposes(reader.program)
+        partition = fuse(program, _can_delegate)
+        self._bindings, stages = stage(program, partition, _runs_alone)
+        self.inputs = program.inputs
+        self._outputs = [partition.resolve(output) for output in program.outputs]
+        made = {value for s in stages for value in s.makes}
+        # The caller's own arrays, weights and repeats are copied, so that every result is its own.
+        self._copied = [
+            position
+            for position, output in enumerate(self._outputs)
+            if output not in made or output in self._outputs[:position]
+        ]
+        self.description = [_describe(s.work) for s in stages]
+
+        held = [*self._outputs, *(source for _, source, _ in self._bindings)]
+        held += [
+            v for s in stages if isinstance(s.work, Fused) or _is_deferred(s.work) for v in s.reads
+        ]
+        held = [v for v in dict.fromkeys([*held, *self.inputs]) if v in reader.tensors]
+        in_segments = [v for s in stages if not isinstance(s.work, Fused) for v in s.reads]
+        weights = Weights(reader, [*held, *in_segments])
+        self._initial: Env = {value: weights.array(value) for value in held}
+
+        last_use = {value: s for s in stages for value in (*s.makes, *s.reads)}
+        compiler = Compiler(threads)
+        self._pool = compiler.machine.pool
+        self._steps: list[tuple[Step, bool, list[Binding], list[Value]]] = []
+        checked: set[Expr] = set()
+        trusted = {s.work.out for s in stages if isinstance(s.work, Fused)}
+        trusted.update(value for value in (*self.inputs, *held) if isinstance(value, Buffer))
+        for current in stages:
+            work = current.work
+            dead = [
+                v for v in (*current.reads, *current.makes) if v in made and last_use[v] is current
+            ]
+            dead = [value for value in dict.fromkeys(dead) if value not in self._outputs]
+            step: Step
+            if isinstance(work, Fused):
+                requires = [pair for pair in work.requires if pair[0].condition not in checked]
+                unverified = [buffer for buffer in work.reads if buffer not in trusted]
+                checked.update(requirement.condition for requirement, _ in requires)
+                trusted.update(unverified)
+                spare = frozenset(buffer for buffer in work.reads if buffer in dead)
+                step = KernelStep(
+                    work, program, compiler, spare=spare, requires=requires, unverified=unverified
+                )
+            elif isinstance(work, Statement) and _is_deferred(work):
+                step = _DeferredStep(work, current, reader, threads)
+            else:
+                if not isinstance(work, Segment):
+                    work = Segment([work], is_serial=True, outputs=dict.fromkeys(work.results))
+                step = SegmentStep(work, reader, partition, weights, threads, len(stages) == 1)
+            follows_kernel = isinstance(step, SegmentStep) and len(stages) > 1
+            self._steps.append((step, follows_kernel, current.bindings, dead))
+
+    def run(self, given: Env) -> list[Any]:
+        """The outputs, from a contiguous array of the declared type and shape for each input."""
+        env = {**self._initial, **given}
+        bind(self._bindings, env)
+        for step, needs_processors, bindings, dead in self._steps:
+            if needs_processors:
+                self._pool.rest()
+            step(env)
+            if bindings:
+                bind(bindings, env)
+            for value in dead:
+                del env[value]
+        results = [env[output] for output in self._outputs]
+        for position in self._copied:
+            results[position] = copy.deepcopy(results[position])
+        return results
+
+
+def _can_delegate(statement: Statement) -> bool:
+    """Whether ONNX Runtime computes this statement, and safely."""
+    node = statement.origin
+    if node is None or is_op(node, SCATTERS) or not isinstance(statement, Gather):
+        return False
+    if is_op(node, ["GatherND"]):
+        indices = statement.operands[1]
+        is_plain = isinstance(indices, Buffer) and indices.dtype == dtypes.INT64
+        if not is_plain or node.attributes.get_int("batch_dims", 0):
+            return False
+    return dtypes.kind(statement.out.dtype) != "complex"
+
+
+def _is_deferred(work: object) -> bool:
+    """Whether this is indexing that we must do, on tensors whose ranks only a run shows."""
+    if not isinstance(work, Opaque) or not is_op(work.origin, [*SCATTERS, "GatherND"]):
+        return False
+    data = work.origin.inputs[0]
+    return bool(data.dtype != onnx_ir.DataType.STRING)
+
+
+def _runs_alone(statement: Statement) -> bool:
+    if not isinstance(statement, Opaque):
+        return False
+    nodes = [statement.origin, *nested_nodes(statement.origin)]
+    for node in nodes[1:]:
+        if is_op(node, SCATTERS) and node.attributes.get_string("reduction", "") == "mean":
+            raise ModelError(f"{label_of(node)}: a mean inside {statement.label} is not supported")
+    return _is_deferred(statement) or any(is_op(node, ["ScatterND"]) for node in nodes)
+
+
+class _DeferredStep:
+    """One indexing node, planned when its inputs' ranks are known, once for each set of ranks."""
+
+    def __init__(self, statement: Statement, stage: Stage, reader: Reader, threads: int) -> None:
+        self._node = onnx_ir.serde.serialize_node(statement.origin)
+        self._label, self._threads = statement.label, threads
+        self._names = [operand.name for operand in statement.operands]
+        self._reads, self._makes = stage.reads, stage.makes
+        self._opset = reader.model.opset_imports[""]
+        # The length of an index tuple, or of a shape, decides a rank too.
+        position = {"GatherND": 1, "ScatterND": 1, "MaxUnpool": 2}.get(self._node.op_type)
+        self._pinned = None if position is None else self._node.input[position : position + 1]
+        self._plans: dict[tuple[object, ...], Plan] = {}
+
+    def __call__(self, env: Env) -> None:
+        arrays = [env[value] for value in self._reads]
+        shapes = [
+            self._known_shape(name, a.shape) for name, a in zip(self._names, arrays, strict=True)
+        ]
+        signature = (*shapes, *(array.dtype for array in arrays))
+        if signature not in self._plans:
+            self._plans[signature] = self._plan(arrays, shapes)
+        plan = self._plans[signature]
+        results = plan.run(dict(zip(plan.inputs, arrays, strict=True)))
+        env.update(zip(self._makes, results, strict=True))
+
+    def _known_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int | None, ...]:
+        known = shape[-1:] if name in (self._pinned or ()) else ()
+        return (*[None] * (len(shape) - len(known)), *known)
+
+    def _plan(
+        self, arrays: Sequence[dtypes.Array], shapes: Sequence[tuple[int | None, ...]]
+    ) -> "Plan":
+        make = onnx.helper
+        inputs = [
+            make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(array.dtype), shape)
+            for name, array, shape in zip(self._names, arrays, shapes, strict=True)
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in self._node.output]
+        graph = make.make_graph([self._node], "deferred", inputs, outputs)
+        reader = read(
+            load_model(make.make_model(graph, opset_imports=[make.make_opsetid("", self._opset)]))
+        )
+        if any(map(_is_deferred, reader.program.statements)):
+            raise ModelError(f"{self._label}: its inputs' shapes do not fit the operator")
+        return Plan(reader, self._threads)
+
+
+def _describe(work: Fused | Segment | Statement) -> str:
+    if isinstance(work, Fused):
+        return "; ".join(map(printer.show_statement, work.loops))
+    statements = work.statements if isinstance(work, Segment) else [work]
+    where = "at run time" if _is_deferred(work) else "ONNX Runtime"
+    nodes = dict.fromkeys(statement.origin for statement in statements)
+    return f"{where}: {', '.join(node.op_type for node in nodes)}"

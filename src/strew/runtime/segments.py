@@ -1,0 +1,169 @@
+"""The parts of a model that ONNX Runtime runs, each as one session."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import onnx_ir
+
+from strew.errors import BadIndexError, ModelError
+from strew.frontends.onnx.inference import ExtentNames
+from strew.frontends.onnx.loading import external_tensors
+from strew.frontends.onnx.reader import Reader
+from strew.ir import dtypes
+from strew.ir.dtypes import Array
+from strew.ir.expr import Buffer, Expr, Value, loaded, symbols
+from strew.ir.host import Env
+from strew.ir.statements import Gather, Statement
+from strew.passes.fusion import Partition
+from strew.runtime import ort
+from strew.runtime.steps import IndexReport, bind
+
+# A constant this small is copied into each session that uses it. Larger ones are shared.
+_COPIED_BYTES = 1024
+
+
+@dataclass(eq=False)
+class Segment:
+    statements: list[Statement]
+    is_serial: bool = False  # it holds a scatter that would race on several threads
+    outputs: dict[Value, None] = field(default_factory=dict)
+    dims: list[Expr] = field(default_factory=list)  # of tensors that stay inside
+
+    def uses(self, partition: Partition) -> list[Value]:
+        """The values that come from outside."""
+        made = {result for statement in self.statements for result in statement.results}
+        needed = (partition.resolve(o) for statement in self.statements for o in statement.operands)
+        return [value for value in dict.fromkeys(needed) if value not in made]
+
+
+class Weights:
+    """A model's constants. One that several steps use exists once, and they all point at it."""
+
+    def __init__(self, reader: Reader, uses: Iterable[Value]) -> None:
+        self._tensors, self._users = reader.tensors, Counter(uses)
+        self.arrays: dict[Value, Array] = {}
+
+    def array(self, value: Value) -> Array:
+        if value not in self.arrays:
+            tensor = self._tensors[value]
+            if tensor.dtype == onnx_ir.DataType.STRING:
+                self.arrays[value] = np.char.decode(tensor.numpy(), "utf-8").astype(object)
+            else:
+                self.arrays[value] = np.require(tensor.numpy(), requirements=["C", "A"])
+        return self.arrays[value]
+
+    def is_shared(self, value: Value) -> bool:
+        tensor = self._tensors[value]
+        is_plain = isinstance(value, Buffer) and dtypes.kind(value.dtype) != "bits"
+        return is_plain and self._users[value] > 1 and tensor.nbytes > _COPIED_BYTES
+
+
+class SegmentStep:
+    def __init__(
+        self,
+        segment: Segment,
+        reader: Reader,
+        partition: Partition,
+        weights: Weights,
+        threads: int,
+        is_alone: bool,
+    ) -> None:
+        constants = [
+            value for value in segment.uses(partition) if value in reader.program.constants
+        ]
+        self._inputs = [value for value in segment.uses(partition) if value not in constants]
+        self._outputs = list(segment.outputs)
+        measured = list(dict.fromkeys(dim.payload[0] for dim in segment.dims))
+        self._dims = [
+            (d, len(self._outputs) + measured.index(d.payload[0]), d.payload[1])
+            for d in segment.dims
+        ]
+
+        graph = _graph(segment, reader, partition, self._inputs, measured)
+        settings = ort.options(1 if segment.is_serial else threads)
+        if not is_alone:
+            ort.share_processors(settings)
+        if (external := next(external_tensors(reader.model), None)) is not None:
+            key = "session.model_external_initializers_file_folder_path"
+            settings.add_session_config_entry(key, str(external.base_dir))
+        self._shared = []  # ONNX Runtime borrows these
+        for value in constants:
+            onnx_ir.serde.serialize_tensor_into(graph.initializer.add(), reader.tensors[value])
+            graph.initializer[-1].name = value.name
+            if weights.is_shared(value):
+                self._shared.append(ort.to_value(weights.array(value)))
+                settings.add_initializer(value.name, self._shared[-1])
+        model = ort.assemble(graph, reader.model.opset_imports).SerializeToString()
+        del graph
+        self._session = ort.Runner(model, settings)
+        self._report = _InputIndexReport(segment, reader)
+
+    def __call__(self, env: Env) -> None:
+        feed = {value.name: env[value] for value in self._inputs}
+        try:
+            results = self._session.run(feed)
+        except BadIndexError:
+            self._report(env)
+            raise
+        env.update(zip(self._outputs, results, strict=False))
+        for dim, position, axis in self._dims:
+            env[dim] = int(results[position][axis])
+
+
+def _graph(
+    segment: Segment,
+    reader: Reader,
+    partition: Partition,
+    inputs: Sequence[Value],
+    measured: Sequence[Value],
+) -> onnx.GraphProto:
+    """Its outputs are the segment's own, then the shapes of `measured`."""
+    graph, names = onnx.GraphProto(name="segment"), ExtentNames(reader.declared_names())
+
+    def declaration(value: Value) -> onnx.ValueInfoProto:
+        return onnx.ValueInfoProto(name=value.name, type=reader.type_of(value, names))
+
+    for value in inputs:
+        if reader.type_of(value, names) is None:
+            raise ModelError(f"the type of {value.name!r} is neither declared nor inferable")
+        graph.input.append(declaration(value))
+    operands = dict.fromkeys(o for statement in segment.statements for o in statement.operands)
+    for twin in filter(partition.aliases.__contains__, operands):
+        source = partition.resolve(twin).name
+        graph.node.append(onnx.helper.make_node("Identity", [source], [twin.name]))
+    for node in dict.fromkeys(statement.origin for statement in segment.statements):
+        onnx_ir.serde.serialize_node_into(graph.node.add(), node)
+        graph.node[-1].ClearField("metadata_props")
+    inner = (r for s in segment.statements for r in s.results if r not in segment.outputs)
+    graph.value_info.extend(declaration(value) for value in inner if isinstance(value, Buffer))
+    graph.output.extend(map(declaration, segment.outputs))
+    taken = {value.name for value in reader.values.values()}
+    for value in measured:
+        name = f"{value.name}#shape"
+        while name in taken:
+            name += "#"
+        graph.node.append(onnx.helper.make_node("Shape", [value.name], [name]))
+        graph.output.add(name=name)
+    return graph
+
+
+class _InputIndexReport:
+    """ONNX Runtime does not say where a bad index is. If it came in with the inputs, we can."""
+
+    def __init__(self, segment: Segment, reader: Reader) -> None:
+        program, inputs = reader.program, set(reader.program.inputs)
+        gathers = [s for s in segment.statements if isinstance(s, Gather)]
+        self._report = IndexReport(program, gathers, through=gathers)
+        self._report.checks = [
+            (label, exprs)
+            for label, exprs in self._report.checks
+            if inputs.issuperset([*loaded(*exprs), *(s.payload[0] for s in symbols(*exprs))])
+        ]
+
+    def __call__(self, env: Env) -> None:
+        needed = symbols(*(expr for _, exprs in self._report.checks for expr in exprs))
+        bind(((symbol, symbol.payload[0], symbol.payload[1]) for symbol in needed), env)
+        self._report(env)

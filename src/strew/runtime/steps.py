@@ -1,0 +1,115 @@
+"""What a plan is made of, and the step that runs one of our own kernels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from strew.backends.cpu.kernel import IndexFault
+from strew.backends.cpu.schedules import Compiler
+from strew.errors import BadIndexError, ModelError, at_node
+from strew.ir import host, interpreter
+from strew.ir.expr import Buffer, Expr, Op, Value, find, symbols
+from strew.ir.host import Env
+from strew.ir.polynomial import product
+from strew.ir.program import Program
+from strew.ir.statements import Gather, Loop, Requirement, described, shown_in
+from strew.passes.fusion import Fused
+
+# A symbol, with the value whose shape or contents give it, and the axis or flat position there.
+Binding = tuple[Expr, Value, int]
+
+
+class Step(Protocol):
+    def __call__(self, env: Env) -> None:
+        """Add this step's results to the state of a run."""
+
+
+def bind(bindings: Iterable[Binding], env: Env) -> None:
+    for symbol, source, position in bindings:
+        array = env[source]
+        env[symbol] = array.shape[position] if symbol.op is Op.DIM else int(array.flat[position])
+
+
+def symbols_of(fused: Fused) -> list[Expr]:
+    """Every dimension and item that must be known to run a kernel, or to explain its failure."""
+    exprs = [expr for loop in (*fused.loops, *fused.parts) for expr in described(loop)]
+    exprs += [expr for requirement, _ in fused.requires for expr in shown_in(requirement)]
+    return symbols(*exprs, *(extent for buffer in fused.reads for extent in buffer.shape))
+
+
+class IndexReport:
+    """Finds the first bad index among some statements, and raises an error that names it."""
+
+    def __init__(self, program: Program, parts: Sequence[Loop], through: Iterable[Loop]) -> None:
+        inlined = set(through)
+        self.checks = [
+            (part.label, [program.resolve(e, inlined.__contains__) for e in _indices_in(part)])
+            for part in parts
+            if any(expr.has(Op.CHECKED) for expr in part.expressions)
+        ]
+
+    def __call__(self, env: Env) -> None:
+        for label, exprs in self.checks:
+            try:
+                interpreter.check_indices(exprs, env)
+            except BadIndexError as error:
+                raise at_node(error, label) from None
+
+
+def _indices_in(loop: Loop) -> list[Expr]:
+    return find(Op.CHECKED, *loop.expressions)
+
+
+class KernelStep:
+    def __init__(
+        self,
+        fused: Fused,
+        program: Program,
+        compiler: Compiler,
+        *,
+        spare: frozenset[Buffer],
+        requires: Sequence[tuple[Requirement, str]],
+        unverified: Sequence[Buffer],
+    ) -> None:
+        """`unverified` are the tensors whose shapes another runtime decided."""
+        loop, epilogue = (
+            _detached(part) if part else None for part in (fused.loop, fused.epilogue)
+        )
+        assert loop is not None and (epilogue is None or isinstance(epilogue, Gather))
+        self._run = compiler.compile(loop, epilogue, spare)
+        self._label = loop.label
+        self._check = host.checker(requires) if requires else None
+        self._report = IndexReport(program, fused.parts, through=fused.parts)
+        self._unverified = list(unverified)
+        extents = [extent for buffer in unverified for extent in buffer.shape]
+        self._sizes = host.evaluator([product(*(var.extent for var in loop.domain)), *extents])
+
+    def __call__(self, env: Env) -> None:
+        if self._check is not None:
+            self._check(env)
+        sizes = self._sizes(env)
+        if self._unverified:
+            self._verify(env, sizes[1:])
+        if not sizes[0]:  # an empty loop would never look at its indices
+            self._report(env)
+        try:
+            self._run(env)
+        except IndexFault:
+            self._report(env)
+            raise
+
+    def _verify(self, env: Env, expected: tuple[int, ...]) -> None:
+        """Kernels trust the analysis with their memory, so a wrong inference must stop here."""
+        for buffer in self._unverified:
+            array, rank = env[buffer], len(buffer.shape)
+            if array.shape != expected[:rank] or array.dtype != buffer.dtype:
+                raise ModelError(
+                    f"{self._label}: {buffer.name!r} is {array.dtype} {list(array.shape)}, "
+                    f"but the graph implies {buffer.dtype} {list(expected[:rank])}"
+                )
+            expected = expected[rank:]
+
+
+def _detached(loop: Loop) -> Loop:
+    """Without the front end's node, which would keep the whole model and its weights alive."""
+    return replace(loop, origin=None)

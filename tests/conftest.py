@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import strew  # noqa: F401  (turns ONNX Runtime's telemetry off before anything loads it)
+from strew.backends.cpu import grouped, grouping, kernel, schedules, sorting
+
+# STREW_EXAMPLES=5000 makes the property tests a long, unseeded search.
+EXAMPLES = os.environ.get("STREW_EXAMPLES")
+settings.register_profile(
+    "strew",
+    max_examples=int(EXAMPLES or 150),
+    derandomize=not EXAMPLES,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("strew")
+
+
+@pytest.fixture
+def low_thresholds(monkeypatch):
+    """Small inputs take the schedules of large ones: threads, sorting, hubs and chunks."""
+    monkeypatch.setattr(schedules, "TINY", 4)
+    monkeypatch.setattr(schedules, "_WIDE_ROW_BYTES", 2)
+    monkeypatch.setattr(schedules, "_UPDATES_PER_COPY", 8)
+    monkeypatch.setattr(kernel, "_TASK_WORK", 8)
+    monkeypatch.setattr(sorting, "_KEYS_PER_TASK", 4)
+    for module in (grouping, grouped):
+        monkeypatch.setattr(module, "PIECE", 4)
