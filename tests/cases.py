@@ -6,8 +6,8 @@ import numpy as np
 from helpers import DTYPES, INTEGERS, small_numbers
 from hypothesis import strategies as st
 
-from strew.ir import dtypes, indexing, movement
-from strew.ir.expr import Op, const
+from strew.ir import dtypes, host, indexing, movement
+from strew.ir.expr import const
 from strew.ir.program import Program
 from strew.ir.reductions import REDUCTIONS
 from strew.ir.statements import Loop
@@ -115,7 +115,7 @@ def cases(draw, scatter):
     )
     data = small_numbers(build.rng, shape, dtype)
     buffer, selected, key = selection(build, data)
-    extents = [n.payload if n.op is Op.CONST else build.env[n] for n in selected.shape]
+    extents = host.evaluator(selected.shape)(build.env)
     updates = small_numbers(build.rng, extents, dtype)
     if not scatter:
         build.view(indexing.read(buffer, selected))

@@ -38,8 +38,9 @@ def build(body, feed, outputs=("y",), constants=None, opset=18, static=False):
         model.graph.input.append(helper.make_tensor_value_info(name, code, shape))
     for name, value in (constants or {}).items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+    types = {declared.name: declared.type for declared in model.graph.input}
     for name in outputs:
-        model.graph.output.add(name=name)
+        model.graph.output.add(name=name, type=types.get(name))
     return model
 
 

@@ -88,9 +88,10 @@ def with_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     try:
         return onnx.version_converter.convert_version(model, _newest_opset())
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        cause = str(error).split("failed: ")[-1]
         raise ModelError(
             f"ONNX Runtime takes opsets up to {_newest_opset()}, and the part of this opset "
-            f"{opset} model that it must run cannot be converted: {str(error).split('failed: ')[-1]}"
+            f"{opset} model that it must run cannot be converted: {cause}"
         ) from error
 
 

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from strew.backends.cpu import jit
+from strew.backends.cpu.assembler import Variable
 from strew.backends.cpu.emitter import FAULT, MAX_DENSE_STRIDE, Emitter
 from strew.ir import loops, polynomial
 from strew.ir.expr import ONE, Buffer, Expr, Op, Shape, find, walk

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import ml_dtypes
 import onnx_ir
 
 from strew.frontends.onnx.call import Call, Lowering, NotDescribed
@@ -109,10 +110,15 @@ def _power(_: Call, base: Expr, exponent: Expr) -> Expr:
 def _clip(call: Call, value: Expr, *limits: Expr) -> Expr:
     if call.opset < 11:
         raise NotDescribed
-    steps = [step for position, step in ((1, maximum), (2, minimum)) if call.has(position)]
-    for step, limit in zip(steps, limits, strict=True):
-        value = step(value, limit)
-    return value
+    # A missing limit is the type's last finite number.
+    is_float = dtypes.kind(value.dtype) == "float"
+    largest = ml_dtypes.finfo(value.dtype).max if is_float else 0
+    defaults = (-largest, largest) if is_float else dtypes.limits(value.dtype)
+    given = iter(limits)
+    low, high = (
+        next(given) if call.has(k) else const(defaults[k - 1], value.dtype) for k in (1, 2)
+    )
+    return minimum(maximum(value, low), high)
 
 
 def _cast(value: Expr, dtype: DType) -> Expr:
