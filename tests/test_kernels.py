@@ -17,7 +17,7 @@ from strew.ir.statements import Gather
 
 def compiled(statement, env, threads=1):
     env = dict(env)
-    Compiler(threads).compile(statement)(env)
+    kernel.perform(Compiler(threads).compile(statement).bind(env), env)
     return env[statement.out]
 
 

@@ -87,13 +87,13 @@ def test_a_buffer_filled_level_by_level_is_allocated_once(monkeypatch):
     model = build(
         f"b0 = ConstantOfShape(size) {writes}", feed, ["b4"], {"size": [12, 8, 7, 7]}, static=static
     )
-    session, shapes = assert_matches_ort(model, feed), []
+    shapes = []
     memory = type(plan.Compiler(1).machine.memory)
     empty = memory.empty
     monkeypatch.setattr(
         memory, "empty", lambda self, shape, t: shapes.append(shape) or empty(self, shape, t)
     )
-    session.run(None, feed)
+    assert_matches_ort(model, feed)
     assert shapes == [(12, 8, 7, 7)]
 
 

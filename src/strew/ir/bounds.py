@@ -15,7 +15,7 @@ from strew.ir.polynomial import combination, difference, product, total
 
 MAX_EXTENT = 2**48
 _SEARCH_DEPTH = 7
-_SEARCH_SIZE = 200
+_SEARCH_TERMS = 16
 
 Interval = tuple[int, int]
 
@@ -104,14 +104,14 @@ def _nonnegative(expr: Expr, depth: int = _SEARCH_DEPTH) -> bool:
     """Replace one atom by a bound on it, and try again."""
     expr = _lowest_terms(expr)
     low, high = _exact_interval(expr)
-    if low >= 0 or high < 0 or depth == 0 or expr.size > _SEARCH_SIZE:
+    if low >= 0 or high < 0 or depth == 0 or len(expr.args) > _SEARCH_TERMS:
         return low >= 0
     atoms = {atom for monomial in polynomial.terms(expr) for atom in polynomial.factors(monomial)}
     bounded = [atom for atom in atoms if atom.op in _BOUNDED]
     if not bounded:
         return False
     # Outermost first: its bounds may cancel against the other atoms.
-    atom = max(bounded, key=lambda a: (a.op in (Op.VAR, Op.CHECKED, Op.MOD), a.size, a.order))
+    atom = max(bounded, key=lambda a: (not a.is_invariant, a.size, a.order))
     parts = polynomial.linear_in(expr, atom)
     if parts is None:
         return False

@@ -2,7 +2,7 @@
 
 from strew.ir import polynomial
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, load, variables
-from strew.ir.statements import Gather, Scatter
+from strew.ir.statements import Scatter
 
 
 def separated(scatter: Scatter) -> dict[Expr, int]:
@@ -51,14 +51,14 @@ def copied(value: Expr, shape: Shape) -> Buffer | None:
     return None
 
 
-def permutation(gather: Gather, source: Buffer) -> tuple[int, ...] | None:
-    """For each axis of the result, the axis of `source` that it is, if it is a transpose."""
-    value = gather.value
-    if value.op is not Op.LOAD or value.payload is not source or source.rank != gather.out.rank:
+def permutation(value: Expr, domain: Shape) -> tuple[int, ...] | None:
+    """If the value is a transpose of a whole buffer, that buffer's axis for each variable."""
+    if value.op is not Op.LOAD or value.payload.rank != len(domain):
         return None
+    source: Buffer = value.payload
     unit_axes = (axis for axis, extent in enumerate(source.shape) if extent is ONE)
     axes = []
-    for var in gather.domain:
+    for var in domain:
         if var.extent is ONE:
             axis = next(unit_axes, None)
         else:
@@ -66,7 +66,7 @@ def permutation(gather: Gather, source: Buffer) -> tuple[int, ...] | None:
         if axis is None or source.shape[axis] is not var.extent:
             return None
         axes.append(axis)
-    return tuple(axes)
+    return None if value.has(Op.CHECKED) else tuple(axes)
 
 
 def is_data_dependent(expr: Expr) -> bool:

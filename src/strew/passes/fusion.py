@@ -89,12 +89,13 @@ class _Walk:
         if isinstance(statement, Gather):
             self._place(statement)
         elif isinstance(statement, Scatter):
-            self._own(statement)
+            if statement.out in self._stored or self._readers[statement.out]:
+                self._own(statement)
         else:
             self._delegate(statement)
         if statement not in self._steps.get(statement, ()):
             # The other runtime never sees this result, so we answer its questions about the shape.
-            for result in statement.results:
+            for result in set(statement.results) - self._foreign:
                 for measurer in self._measurers[result]:
                     self._steps[measurer] = [Fused(measurer, [measurer])]
 
@@ -214,10 +215,13 @@ class _Walk:
             seen[statement] = None
             only_measured = isinstance(statement, Gather) and statement.measures
             for operand in statement.operands:
-                definition = self._program.definition(operand)
-                computed = operand in reads or (only_measured and definition in self._steps)
-                if definition is not None and not computed:
-                    stack.append(definition)
+                producer = self._program.producers.get(operand)
+                if producer is None or operand in reads:
+                    continue
+                # A view may be both computed elsewhere and read through here.
+                is_read_through = isinstance(producer, Gather) and not only_measured
+                if is_read_through or not self._steps.get(producer):
+                    stack.append(producer)
         ordered = sorted(seen, key=lambda statement: statement.results[0].serial)
         return [(requirement, s.label) for s in ordered for requirement in s.requires]
 

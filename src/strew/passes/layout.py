@@ -13,7 +13,7 @@ def absorb_transposes(program: Program) -> Program:
     for statement in reversed(program.statements):
         if isinstance(statement, Gather) and statement.value.op is Op.LOAD:
             source = statement.value.payload
-            if axes := facts.permutation(statement, source):
+            if axes := facts.permutation(statement.value, statement.domain):
                 wanted[source] = axes  # the earliest reader decides
     result = program.emptied()
     for statement in program.statements:
@@ -39,7 +39,7 @@ def _order_of_base(scatter: Scatter) -> tuple[int, ...] | None:
     moving = [axis for axis, var in enumerate(domain) if var.extent is not ONE]
     if any(domain[axis] not in place for axis in moving):
         return None
-    if axes := facts.permutation(Gather(scatter.out, scatter.base), scatter.base.payload):
+    if axes := facts.permutation(scatter.base, domain):
         return _inverse(axes)
     ordered = iter(sorted(moving, key=lambda axis: place[domain[axis]]))
     return tuple(next(ordered) if axis in moving else axis for axis in range(len(domain)))

@@ -135,6 +135,7 @@ class Runner:
 
     def __init__(self, model: bytes | Path, settings: onnxruntime.SessionOptions) -> None:
         self._session = session = _open(model, settings)
+        self._run = session._sess.run  # without a layer that checks the names again
         self.output_names = [output.name for output in session.get_outputs()]
         declared = (*session.get_inputs(), *session.get_outputs())
         codes = filter(None, (_TYPE_CODES.get(value.type) for value in declared))
@@ -143,7 +144,8 @@ class Runner:
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         try:
             if self._is_plain:
-                return list(self._session.run(self.output_names, feed))
+                results: list[Any] = self._run(self.output_names, feed, None)
+                return results
             values = {name: to_value(array) for name, array in feed.items()}
             results = self._session.run_with_ort_values(self.output_names, values)
             return [_from_value(value) for value in results]

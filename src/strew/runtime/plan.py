@@ -19,6 +19,7 @@ from strew.ir.host import Env
 from strew.ir.statements import Gather, Opaque, Statement
 from strew.passes.fusion import Fused, fuse
 from strew.passes.layout import absorb_transposes
+from strew.passes.nesting import merge_nested_writes
 from strew.runtime import ort
 from strew.runtime.segments import Segment, SegmentStep, Weights
 from strew.runtime.staging import Stage, stage
@@ -38,7 +39,7 @@ class Plan:
     """Keeps nothing of the model but the constants that kernels read."""
 
     def __init__(self, reader: Reader, threads: int) -> None:
-        program = absorb_transposes(reader.program)
+        program = merge_nested_writes(absorb_transposes(reader.program))
         partition = fuse(program, _can_delegate)
         self._bindings, stages = stage(program, partition, _runs_alone)
         self.inputs = program.inputs

@@ -1,10 +1,12 @@
 """What a plan is made of, and the step that runs one of our own kernels."""
 
+import functools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from strew.backends.cpu.kernel import IndexFault
+from strew.backends.cpu.kernel import Action, IndexFault
 from strew.backends.cpu.schedules import Compiler
 from strew.errors import BadIndexError, ModelError, at_node
 from strew.ir import host, interpreter
@@ -17,6 +19,8 @@ from strew.passes.fusion import Fused
 
 # A symbol, with the value whose shape or contents give it, and the axis or flat position there.
 Binding = tuple[Expr, Value, int]
+
+_REMEMBERED_SIZES = 32
 
 
 class Step(Protocol):
@@ -76,38 +80,50 @@ class KernelStep:
             _detached(part) if part else None for part in (fused.loop, fused.epilogue)
         )
         assert loop is not None and (epilogue is None or isinstance(epilogue, Gather))
-        self._run = compiler.compile(loop, epilogue, spare)
+        self._runner = compiler.compile(loop, epilogue, spare)
         self._label = loop.label
         self._check = host.checker(requires) if requires else None
         self._report = IndexReport(program, fused.parts, through=fused.parts)
         self._unverified = list(unverified)
-        extents = [extent for buffer in unverified for extent in buffer.shape]
-        self._sizes = host.evaluator([product(*(var.extent for var in loop.domain)), *extents])
+        self._shapes = [host.evaluator(buffer.shape) for buffer in unverified]
+        self._points = host.evaluator([product(*(var.extent for var in loop.domain))])
+        needed = symbols_of(fused)
+        self._sizes = operator.itemgetter(*needed) if needed else lambda _: ()
+        self._bound: dict[object, list[Action]] = {}
 
     def __call__(self, env: Env) -> None:
-        if self._check is not None:
-            self._check(env)
         sizes = self._sizes(env)
-        if self._unverified:
-            self._verify(env, sizes[1:])
-        if not sizes[0]:  # an empty loop would never look at its indices
-            self._report(env)
+        actions = self._bound.get(sizes)
+        if actions is None:
+            if len(self._bound) >= _REMEMBERED_SIZES:
+                self._bound.clear()
+            actions = self._bound[sizes] = self._bind(env)
         try:
-            self._run(env)
+            for action in actions:
+                action(env)
         except IndexFault:
             self._report(env)
             raise
 
-    def _verify(self, env: Env, expected: tuple[int, ...]) -> None:
+    def _bind(self, env: Env) -> list[Action]:
+        if self._check is not None:
+            self._check(env)
+        actions: list[Action] = [
+            functools.partial(self._verify, buffer, shape(env))
+            for buffer, shape in zip(self._unverified, self._shapes, strict=True)
+        ]
+        if self._points(env) == (0,):  # an empty loop would never look at its indices
+            actions.append(self._report)
+        return actions + self._runner.bind(env)
+
+    def _verify(self, buffer: Buffer, shape: tuple[int, ...], env: Env) -> None:
         """Kernels trust the analysis with their memory, so a wrong inference must stop here."""
-        for buffer in self._unverified:
-            array, rank = env[buffer], len(buffer.shape)
-            if array.shape != expected[:rank] or array.dtype != buffer.dtype:
-                raise ModelError(
-                    f"{self._label}: {buffer.name!r} is {array.dtype} {list(array.shape)}, "
-                    f"but the graph implies {buffer.dtype} {list(expected[:rank])}"
-                )
-            expected = expected[rank:]
+        array = env[buffer]
+        if array.shape != shape or array.dtype != buffer.dtype:
+            raise ModelError(
+                f"{self._label}: {buffer.name!r} is {array.dtype} {list(array.shape)}, "
+                f"but the graph implies {buffer.dtype} {list(shape)}"
+            )
 
 
 def _detached(loop: Loop) -> Loop:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from strew.backends.cpu.kernel import Filler, Kernel, Machine, Nest
+from strew.backends.cpu.kernel import Action, Filler, Kernel, Machine, Nest, release
 from strew.ir import algebra, facts, loops
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, find, load, node, variable, variables
 from strew.ir.host import Env
@@ -64,16 +64,15 @@ class InPlace:
         value = scatter.reduce.of(*([target, value] if scatter.include_self else [value]))
         self._update = Kernel(_nest(scatter, target, value), machine)
 
-    def __call__(self, env: Env) -> None:
-        if self._fill is not None:
-            self._fill(env)
-        else:
-            env[self._out] = env[self._donor]
-        if self._staged is not None:
-            self._staged[1](env)
-        self._update(env)
-        if self._staged is not None:
-            del env[self._staged[0]]
+    def bind(self, sizes: Env) -> list[Action]:
+        start = [self._take_over] if self._fill is None else self._fill.bind(sizes)
+        if self._staged is None:
+            return [*start, *self._update.bind(sizes)]
+        updates, stage = self._staged
+        return [*start, *stage.bind(sizes), *self._update.bind(sizes), *release(updates)]
+
+    def _take_over(self, env: Env) -> None:
+        env[self._out] = env[self._donor]
 
 
 class Private:
@@ -103,17 +102,12 @@ class Private:
             gather = epilogue.rewritten(algebra.Rewriter({facts.element(scatter.out): value}))
         self._finish = Filler(gather, machine, product(self._chunks, *scatter.out.shape))
 
-    def __call__(self, env: Env, chunks: int = 1) -> None:
-        env[self._chunks] = chunks
+    def bind(self, sizes: Env, chunks: int = 1) -> list[Action]:
+        sizes, actions = {**sizes, self._chunks: chunks}, []
         for _, fill, whole, chunked in self._scratch:
-            fill(env)
-            if chunks == 1:
-                whole(env)
-            else:
-                chunked(env, chunks)
-        self._finish(env)
-        for buffer, *_ in self._scratch:
-            del env[buffer]
+            actions += fill.bind(sizes)
+            actions += whole.bind(sizes) if chunks == 1 else chunked.bind(sizes, chunks)
+        return actions + self._finish.bind(sizes) + release(*(entry[0] for entry in self._scratch))
 
     def _total(self, accumulator: Accumulator, base: Expr | None, axes: list[int]) -> Expr:
         """Arrange for one accumulator, kept along these axes. Gives its final value."""

@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass
 
 from strew.backends.cpu.grouping import PIECE, Column, Form, Grouping
-from strew.backends.cpu.kernel import Filler, Machine
+from strew.backends.cpu.kernel import Action, Filler, Machine, perform, release
 from strew.ir import algebra, facts, loops
 from strew.ir.algebra import cast, floordiv
 from strew.ir.dtypes import INT64
@@ -97,13 +97,24 @@ class Grouped:
         )
         self._lowered: dict[Form, _Lowered] = {}
 
-    def __call__(self, env: Env) -> None:
-        form = self._grouping.prepare(env)
+    def bind(self, sizes: Env) -> list[Action]:
+        prepare = self._grouping.bind(sizes)
+        bound: dict[Form, list[Action]] = {}
+
+        def run(env: Env) -> None:
+            form = prepare(env)
+            if form not in bound:
+                bound[form] = self._lower(form).bind(env)
+            perform(bound[form], env)
+
+        return [run]
+
+    def _lower(self, form: Form) -> "_Lowered":
         if form not in self._lowered:
             self._lowered[form] = _Lowered(
                 self._rows, self._epilogue, self._grouping, form, self._machine
             )
-        self._lowered[form](env)
+        return self._lowered[form]
 
 
 class _Lowered:
@@ -123,14 +134,15 @@ class _Lowered:
         work = total(product(*scatter.extents), product(*scatter.out.shape))
         self._fill = Filler(gather, machine, work)
 
-    def __call__(self, env: Env) -> None:
-        for column in self._columns.values():
-            column.prepare(env)
-        for fill in self._partials.values():
-            fill(env)
-        self._fill(env)
-        for partial in self._partials:
-            del env[partial]
+    def bind(self, sizes: Env) -> list[Action]:
+        stages: list[Column | Filler] = [
+            *self._columns.values(),
+            *self._partials.values(),
+            self._fill,
+        ]
+        return [action for stage in stages for action in stage.bind(sizes)] + release(
+            *self._partials
+        )
 
     def _term(self, rank: Expr, along: dict[Expr, Expr], place: Shape | None) -> Expr:
         """The update at this rank. `place`, if known, is the element that it goes to."""

@@ -1,12 +1,14 @@
 """A scatter's updates, sorted by destination. Scatters with the same ids share the sort."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from strew.backends.cpu import sorting
-from strew.backends.cpu.kernel import Filler, Machine
+from strew.backends.cpu.kernel import Action, Filler, Machine, perform
 from strew.ir import algebra, host
 from strew.ir.dtypes import INT64, Array, DType
 from strew.ir.expr import ONE, Buffer, Expr, Shape, const, load, variables
@@ -18,8 +20,7 @@ from strew.ir.statements import Gather
 PIECE = 4096
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """What a run's ids turned out to be like. Each form has its own kernels."""
 
     is_sorted: bool
@@ -40,25 +41,32 @@ class Grouping:
         # Where the whole piece that starts in each stretch of PIECE updates lies, if there is one.
         self.pieces = Buffer("pieces", dtype, [slots, const(2)])
         self._keys = Gather(Buffer("keys", dtype, extents), algebra.cast(key, dtype))
-        self._rows = host.evaluator([rows])
+        self._sizes = host.evaluator([self.count, rows])
         self._columns: dict[tuple[Expr, Form], Column] = {}
 
     @functools.cached_property
     def _fill_keys(self) -> Filler:
         return Filler(self._keys, self._machine)
 
-    def prepare(self, env: Env) -> Form:
-        if self not in env:
-            self._fill_keys(env)
-            keys = env.pop(self._keys.out)
-            offsets, order = sorting.group(keys, self._rows(env)[0], self._machine)
-            env[self.offsets], env[self.order] = offsets, order
-            sizes = offsets[1:] - offsets[:-1]
-            env[self] = Form(order is None, has_hubs=bool(sizes.max() > PIECE))
-            if env[self].has_hubs:
-                env[self.pieces] = self._find_pieces(offsets, sizes)
-        form: Form = env[self]
-        return form
+    def bind(self, sizes: Env) -> Callable[[Env], Form]:
+        """A function that sorts the updates, unless this run has done so already."""
+        fill_keys = self._fill_keys.bind(sizes)
+        count, rows = self._sizes(sizes)
+        sort = sorting.Sorter(count, rows, self._dtype, self._machine)
+
+        def prepare(env: Env) -> Form:
+            if self not in env:
+                perform(fill_keys, env)
+                offsets, order = sort(env.pop(self._keys.out))
+                env[self.offsets], env[self.order] = offsets, order
+                lengths = offsets[1:] - offsets[:-1]
+                env[self] = Form(order is None, has_hubs=bool(lengths.max() > PIECE))
+                if env[self].has_hubs:
+                    env[self.pieces] = self._find_pieces(offsets, lengths)
+            form: Form = env[self]
+            return form
+
+        return prepare
 
     def _find_pieces(self, offsets: Array, sizes: Array) -> Array:
         pieces = np.zeros((int(offsets[-1]) // PIECE + 1, 2), self._dtype)
@@ -96,6 +104,6 @@ class Column:
     out: Buffer
     fill: Filler
 
-    def prepare(self, env: Env) -> None:
-        if self.out not in env:
-            self.fill(env)
+    def bind(self, sizes: Env) -> list[Action]:
+        fill = self.fill.bind(sizes)
+        return [lambda env: perform(() if self.out in env else fill, env)]

@@ -1,21 +1,20 @@
 """Turns LLVM text into machine code for this processor, and fixes how kernels are called.
 
-A kernel is `i32 kernel(ptr arguments, i64 task, i64 tasks)`. It does piece `task` of `tasks` and
-returns nonzero to report a fault. Arguments are 64-bit words: arrays first, then integers.
+A kernel is `i32 kernel(ptr arrays, ptr integers, i64 task, i64 tasks)`. It does piece `task` of
+`tasks`, and returns nonzero to report a fault. `arrays` is a Python tuple of NumPy arrays, read in
+place: asking Python for an array's address would cost more than a small kernel does.
 """
 
 import functools
 import itertools
-import struct
 import threading
-from collections.abc import Callable
 
 import llvmlite.binding as llvm
 
 from strew.backends.cpu.assembler import Assembler
 
-# An array is passed as its object's address. In NumPy's ABI the data pointer follows the header.
-_DATA_OFFSET = object.__basicsize__
+# In CPython's and NumPy's ABIs, a tuple's items and an array's data pointer follow the header.
+_ITEMS_OFFSET, _DATA_OFFSET = tuple.__basicsize__, object.__basicsize__
 
 _lock = threading.Lock()
 _serials = itertools.count()
@@ -77,14 +76,14 @@ def is_x86() -> bool:
 
 def begin_kernel(arrays: int, integers: int) -> tuple[Assembler, list[str], list[str]]:
     """Start a kernel. Gives its assembler, its arrays' data pointers and its integers."""
-    code = Assembler("i32 @kernel(ptr %arguments, i64 %task, i64 %tasks)")
+    code = Assembler("i32 @kernel(ptr %arrays, ptr %integers, i64 %task, i64 %tasks)")
 
-    def word(type_: str, position: int) -> str:
-        return code(f"load {type_}, ptr {code.address('i64', '%arguments', position)}, align 1")
+    def word(type_: str, base: str, offset: int) -> str:
+        return code(f"load {type_}, ptr {code.address('i8', base, offset)}, align 1")
 
-    objects = [word("ptr", position) for position in range(arrays)]
-    pointers = [code(f"load ptr, ptr {code.address('i8', o, _DATA_OFFSET)}") for o in objects]
-    return code, pointers, [word("i64", arrays + position) for position in range(integers)]
+    objects = [word("ptr", "%arrays", _ITEMS_OFFSET + 8 * k) for k in range(arrays)]
+    pointers = [word("ptr", array, _DATA_OFFSET) for array in objects]
+    return code, pointers, [word("i64", "%integers", 8 * k) for k in range(integers)]
 
 
 def task_range(code: Assembler, units: str) -> tuple[str, str]:
@@ -92,8 +91,3 @@ def task_range(code: Assembler, units: str) -> tuple[str, str]:
     following = code("add i64 %task, 1")
     start, stop = (code(f"mul i64 {units}, {task}") for task in ("%task", following))
     return code(f"udiv i64 {start}, %tasks"), code(f"udiv i64 {stop}, %tasks")
-
-
-def packer(arrays: int, integers: int) -> Callable[..., bytes]:
-    """A function from the `id`s of the arrays, then the integers, to a kernel's arguments."""
-    return struct.Struct(f"{arrays}Q{integers}q").pack

@@ -5,7 +5,8 @@ The exceptions are bounded: a few row widths, and strides that turn out to be 0 
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from strew.backends.cpu import jit
@@ -26,6 +27,20 @@ _MAX_PIECES = 8
 # The work, in vectorized element operations, that makes a task or a compilation worth having.
 _TASK_WORK = 1 << 16
 _TASKS_PER_THREAD = 16
+
+
+# Running is in two stages. `bind` does all that sizes alone decide, and gives actions, which can
+# be repeated on any arrays of those sizes.
+Action = Callable[[Env], object]
+
+
+def perform(actions: Iterable[Action], env: Env) -> None:
+    for action in actions:
+        action(env)
+
+
+def release(*buffers: Buffer) -> list[Action]:
+    return [operator.methodcaller("pop", buffer) for buffer in buffers]
 
 
 class IndexFault(Exception):
@@ -58,10 +73,9 @@ class Kernel:
     def __init__(self, nest: Nest, machine: Machine) -> None:
         self._pieces = [_Piece(piece, machine.pool) for piece in _split_cases(nest, _MAX_PIECES)]
 
-    def __call__(self, env: Env, tasks: int | None = None) -> None:
-        """Run the nest. With `tasks`, it is cut into exactly so many."""
-        for piece in self._pieces:
-            piece(env, tasks)
+    def bind(self, sizes: Env, tasks: int | None = None) -> list[Action]:
+        """With `tasks`, the nest is cut into exactly so many."""
+        return [action for piece in self._pieces for action in piece.bind(sizes, tasks)]
 
 
 class Filler:
@@ -72,9 +86,13 @@ class Filler:
         self._shape = host.evaluator(gather.out.shape)
         self._kernel = Kernel(Nest.of(gather, work), machine)
 
-    def __call__(self, env: Env) -> None:
-        env[self._out] = self._memory.empty(self._shape(env), self._out.dtype)
-        self._kernel(env)
+    def bind(self, sizes: Env) -> list[Action]:
+        out, shape, empty = self._out, self._shape(sizes), self._memory.empty
+
+        def allocate(env: Env) -> None:
+            env[out] = empty(shape, out.dtype)
+
+        return [allocate, *self._kernel.bind(sizes)]
 
 
 def _split_cases(nest: Nest, pieces: int) -> Iterator[Nest]:
@@ -106,23 +124,28 @@ class _Piece:
         points = product(*(var.extent for var in nest.domain))
         work = product(nest.work or points, const(_cost(nest)))
         self._numbers = host.evaluator([points, work, nest.grain, *atoms])
-        self._pack = jit.packer(len(self._buffers), len(atoms))
+        # With a single key, itemgetter would not give a tuple.
+        self._arrays = operator.itemgetter(*self._buffers, self._buffers[0])
         self._widths, self._strides = _worth_fixing(self._flat)
         self._variants: dict[tuple[tuple[Expr, int], ...], jit.Compiled] = {}
         self._known_widths: set[tuple[tuple[Expr, int], ...]] = set()
 
-    def __call__(self, env: Env, tasks: int | None) -> None:
-        points, work, grain, *params = self._numbers(env)
+    def bind(self, sizes: Env, tasks: int | None) -> list[Action]:
+        points, work, grain, *params = self._numbers(sizes)
         if not points:
-            return
+            return []
         fixed = self._fixed(params, work) if self._widths or self._strides else ()
         compiled = self._variants.get(fixed) or self._compile(fixed)
         if tasks is None:
             most = self._pool.threads * _TASKS_PER_THREAD if self._pool.threads > 1 else 1
             tasks = min(most, work // _TASK_WORK, points // grain) or 1
-        arguments = self._pack(*[id(env[buffer]) for buffer in self._buffers], *params)
-        if self._pool.run(compiled.address, arguments, tasks):
-            raise IndexFault
+        job, arrays = self._pool.job(compiled, params, tasks), self._arrays
+
+        def launch(env: Env) -> None:
+            if job(arrays(env)):
+                raise IndexFault
+
+        return [launch]
 
     def _fixed(self, params: list[int], work: int) -> tuple[tuple[Expr, int], ...]:
         """The parameters to compile in, with their values. None of them changes a result."""

@@ -4,15 +4,15 @@ The choice depends on sizes alone and never on the thread count, so neither do t
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 from strew.backends.cpu import direct, threads
 from strew.backends.cpu.grouped import Grouped, Rows
 from strew.backends.cpu.grouping import Grouping
-from strew.backends.cpu.kernel import Filler, Kernel, Machine, Nest
+from strew.backends.cpu.kernel import Action, Filler, Kernel, Machine, Nest, release
 from strew.backends.cpu.memory import Memory
 from strew.ir import algebra, dtypes, facts, host
 from strew.ir.dtypes import DType
@@ -22,7 +22,11 @@ from strew.ir.polynomial import product
 from strew.ir.program import MAX_VECTOR
 from strew.ir.statements import Gather, Loop
 
-Runner = Callable[[Env], None]
+
+class Runner(Protocol):
+    def bind(self, sizes: Env) -> list[Action]:
+        """The actions that add a loop's result to a run whose symbols have these values."""
+
 
 # Below so many updated elements, one plain loop beats any preparation.
 TINY = 16384
@@ -42,6 +46,10 @@ class _Ids:
     users: list["_ScatterRunner"] = field(default_factory=list)
     groupings: dict[DType, Grouping] = field(default_factory=dict)
 
+    def release(self, env: Env) -> None:
+        for grouping in list(self.groupings.values()):
+            grouping.release(env)
+
 
 class Compiler:
     """Compiles the loops of one program. Give it them in the order in which they will run."""
@@ -53,7 +61,7 @@ class Compiler:
     def compile(
         self, loop: Loop, epilogue: Gather | None = None, spare: frozenset[Buffer] = frozenset()
     ) -> Runner:
-        """A function that adds the loop's result to `env`. It may overwrite the `spare` buffers."""
+        """The loop may overwrite the `spare` buffers."""
         if isinstance(loop, Gather):
             return _gather_runner(loop, spare, self.machine)
         rows = Rows.of(direct.in_memory_order(loop))
@@ -69,8 +77,7 @@ def _gather_runner(gather: Gather, spare: frozenset[Buffer], machine: Machine) -
             algebra.substitute(gather.value, {gather.domain[0]: const(i)}) for i in range(shape[0])
         ]
         if all(map(host.is_computable, elements)):
-            values = host.evaluator(elements)
-            return lambda env: env.update({out: np.array(values(env), out.dtype)})
+            return _Vector(out, elements)
     position = algebra.flatten(gather.domain, out.shape)
     reads = find(Op.LOAD, gather.value)
     for donor in loaded(gather.value) if not gather.value.has(Op.CHECKED) else ():
@@ -83,6 +90,17 @@ def _gather_runner(gather: Gather, spare: frozenset[Buffer], machine: Machine) -
     return Filler(gather, machine)
 
 
+class _Vector:
+    """A short vector that dimensions alone decide needs no kernel."""
+
+    def __init__(self, out: Buffer, elements: list[Expr]) -> None:
+        self._out, self._values = out, host.evaluator(elements)
+
+    def bind(self, sizes: Env) -> list[Action]:
+        out, vector = self._out, np.array(self._values(sizes), self._out.dtype)
+        return [lambda env: env.update({out: vector.copy()})]
+
+
 class _Overwriter:
     """Computes an elementwise result in the memory of an operand that nobody needs any more."""
 
@@ -92,10 +110,13 @@ class _Overwriter:
         is_reshape = gather.value is facts.element(gather.out)
         self._kernel = None if is_reshape else Kernel(Nest.of(gather), machine)
 
-    def __call__(self, env: Env) -> None:
-        env[self._out] = env[self._donor].reshape(self._shape(env))
-        if self._kernel is not None:
-            self._kernel(env)
+    def bind(self, sizes: Env) -> list[Action]:
+        shape = self._shape(sizes)
+
+        def take_over(env: Env) -> None:
+            env[self._out] = env[self._donor].reshape(shape)
+
+        return [take_over, *([] if self._kernel is None else self._kernel.bind(sizes))]
 
 
 class _ScatterRunner:
@@ -127,28 +148,24 @@ class _ScatterRunner:
         self._reach = host.evaluator([index.args[1] for index in rows.lookups])
         self._grouped: dict[DType, Grouped] = {}
 
-    def __call__(self, env: Env) -> None:
-        updates, rows, width, size, is_whole = self._sizes(env)
-        itemsize = self._scatter.out.dtype.itemsize
-        points = updates * width
-        chunks = min(_MAX_CHUNKS, points // max(TINY, size * _UPDATES_PER_COPY))
+    def bind(self, sizes: Env) -> list[Action]:
+        is_last = self is self._ids.users[-1]
+        return [*self._schedule(sizes), *([self._ids.release] if is_last else [])]
+
+    def _schedule(self, sizes: Env) -> list[Action]:
+        updates, rows, width, size, is_whole = self._sizes(sizes)
+        points, scatter = updates * width, self._scatter
         if self._is_injective or points < TINY or not size:
-            self._direct(env)
-        elif chunks > 1 and size * itemsize <= _MAX_COPY_BYTES and self._scatter.reduce.combine:
-            self._private(env, chunks)
-        elif (
-            self._has_rows
-            and is_whole
-            and rows <= updates * _MAX_ROWS_PER_UPDATE
-            and self._sorts(width)
-        ):
-            largest = max(updates, rows, *self._reach(env))
-            self._grouped_by(dtypes.INT32 if largest < 2**31 else dtypes.INT64)(env)
-        else:
-            self._direct(env)
-        if self is self._ids.users[-1]:
-            for grouping in list(self._ids.groupings.values()):
-                grouping.release(env)
+            return self._direct(sizes)
+        chunks = min(_MAX_CHUNKS, points // max(TINY, size * _UPDATES_PER_COPY))
+        fits_in_cache = size * scatter.out.dtype.itemsize <= _MAX_COPY_BYTES
+        if chunks > 1 and fits_in_cache and scatter.reduce.combine:
+            return self._private.bind(sizes, chunks)
+        is_dense = rows <= updates * _MAX_ROWS_PER_UPDATE
+        if self._has_rows and is_whole and is_dense and self._sorts(width):
+            largest = max(updates, rows, *self._reach(sizes))
+            return self._grouped_by(dtypes.INT32 if largest < 2**31 else dtypes.INT64).bind(sizes)
+        return self._direct(sizes)
 
     def _sorts(self, width: int) -> bool:
         """Wide rows pay for a sort, and then it is there for the narrow ones too."""
@@ -169,13 +186,13 @@ class _ScatterRunner:
             self._grouped[dtype] = Grouped(self._rows, self._epilogue, grouping, self._machine)
         return self._grouped[dtype]
 
-    def _direct(self, env: Env) -> None:
+    def _direct(self, sizes: Env) -> list[Action]:
         if not self._is_single_step:
-            return self._private(env)
-        self._in_place(env)
+            return self._private.bind(sizes)
+        actions = self._in_place.bind(sizes)
         if self._epilogue is not None:
-            self._finish(env)
-            del env[self._scatter.out]
+            actions += [*self._finish.bind(sizes), *release(self._scatter.out)]
+        return actions
 
     @functools.cached_property
     def _private(self) -> direct.Private:

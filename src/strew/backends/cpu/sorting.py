@@ -9,28 +9,30 @@ from strew.backends.cpu.kernel import Machine
 from strew.ir.dtypes import Array, DType
 
 _KEYS_PER_TASK = 16384
-_pack = jit.packer(4, 3)
 
 
-def group(keys: Array, groups: int, machine: Machine) -> tuple[Array, Array | None]:
-    """Where each group starts, and the positions in key order (None if they already are).
+class Sorter:
+    """Sorts `count` keys that lie in [0, groups)."""
 
-    Every key lies in [0, groups).
-    """
-    count, dtype, pool = keys.size, keys.dtype, machine.pool
-    offsets = machine.memory.empty((groups + 1,), dtype)
-    if not pool.run(
-        _kernel("bounds", dtype).address, _pack(*[id(keys), id(offsets)] * 2, count, groups, 1), 1
-    ):
-        return offsets, None
-    # Each chunk has counters of its own, so more chunks than keys per group would only add work.
-    chunks = max(1, min(pool.threads, count // max(groups, _KEYS_PER_TASK)))
-    cursors = machine.memory.empty((chunks, groups), dtype)
-    order = machine.memory.empty((count,), dtype)
-    arguments = _pack(id(keys), id(offsets), id(cursors), id(order), count, groups, chunks)
-    for phase, tasks in (("count", chunks), ("sum", 1), ("place", chunks)):
-        pool.run(_kernel(phase, dtype).address, arguments, tasks)
-    return offsets, order
+    def __init__(self, count: int, groups: int, dtype: DType, machine: Machine) -> None:
+        # Each chunk has its own counters, so more chunks than keys per group only add work.
+        chunks = max(1, min(machine.pool.threads, count // max(groups, _KEYS_PER_TASK)))
+        self._empty, self._dtype = machine.memory.empty, dtype
+        self._shapes = (groups + 1,), (chunks, groups), (count,)
+        self._bounds, *self._phases = (
+            machine.pool.job(_kernel(phase, dtype), (count, groups, chunks), tasks)
+            for phase, tasks in (("bounds", 1), ("count", chunks), ("sum", 1), ("place", chunks))
+        )
+
+    def __call__(self, keys: Array) -> tuple[Array, Array | None]:
+        """Where each group starts, and the positions in key order (None if they already are)."""
+        offsets = self._empty(self._shapes[0], self._dtype)
+        if not self._bounds((keys, offsets, keys, keys)):
+            return offsets, None
+        cursors, order = (self._empty(shape, self._dtype) for shape in self._shapes[1:])
+        for phase in self._phases:
+            phase((keys, offsets, cursors, order))
+        return offsets, order
 
 
 @functools.cache

@@ -9,21 +9,29 @@ import ctypes
 import functools
 import numbers
 import os
+import struct
 import threading
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from strew.backends.cpu import jit
 from strew.backends.cpu.assembler import Assembler, Operand
 from strew.errors import InputError
+from strew.ir.dtypes import Array
+
+Job = Callable[[tuple[Array, ...]], int]
 
 MAX_THREADS = 1024
 
 # Words of the shared state. Those that different threads write lie in different cache lines.
-_BUSY, _KERNEL, _ARGUMENTS, _TASKS, _WORKERS, _STARTED = range(6)
+_BUSY, _JOB, _ARRAYS, _WORKERS, _NUMBERED = range(5)
 _REMAINING, _LINGER = 16, 17
 _DONE, _FAULT = 32, 33
 _FIRST_WORKER, _WORKER_WORDS = 48, 16  # each worker has a lock, then an "is asleep" flag
+# Words of a job. The kernel's integers follow.
+_STATE, _KERNEL, _TASKS, _INTEGERS = range(4)
+_FAULTED, _NEEDS_WORKERS = 1, 2
 # Pauses that an idle worker spends looking for the next kernel: some tens of microseconds.
 _SPINS = 4000
 
@@ -49,22 +57,30 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._words = _FIRST_WORKER + _WORKER_WORDS * threads
+        self._state = np.zeros(_FIRST_WORKER + _WORKER_WORDS * threads, np.int64)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))  # workers read it to the very end
+        self._address = self._state.ctypes.data
         self._lock = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
         """Begin with no workers, as the child of a fork must."""
-        state = np.zeros(self._words, np.int64)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(state))  # workers read it until the very end
-        self._state, self._address, self._started = state, state.ctypes.data, self.threads == 1
+        self._state[:] = 0
+        self._state[_WORKERS] = 0 if self.threads == 1 else -1
 
-    def run(self, kernel: int, arguments: bytes, tasks: int) -> int:
-        """Run every task. Gives nonzero if one of them reported a fault."""
-        if tasks > 1 and not self._started:
-            self._start_workers()
-        fault: int = _launcher()(self._address, kernel, arguments, tasks)
-        return fault
+    def job(self, kernel: jit.Compiled, integers: Sequence[int], tasks: int) -> Job:
+        """A function that runs every task on a tuple of arrays. It gives nonzero for a fault."""
+        words = (self._address, kernel.address, tasks, *integers)
+        packed, launch = struct.pack(f"{len(words)}q", *words), _launcher()
+
+        def run(arrays: tuple[Array, ...], _owner: jit.Compiled = kernel) -> int:
+            status: int = launch(packed, arrays)
+            if status == _NEEDS_WORKERS:
+                self._start_workers()
+                status = launch(packed, arrays)
+            return status
+
+        return run
 
     def rest(self) -> None:
         """Tell idle workers to sleep now: other threads are about to need the processors."""
@@ -79,7 +95,7 @@ class Pool:
             "PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
         )
         with self._lock:
-            if self._started:
+            if self._state[_WORKERS] >= 0:
                 return
             for worker in range(self.threads - 1):
                 lock = allocate_lock()
@@ -89,7 +105,6 @@ class Pool:
             for _ in range(self.threads - 1):
                 # Where the system has no more threads to give, the others do the work.
                 start(_permanent(_worker_text(), "work"), self._address)
-            self._started = True
 
 
 _pools: dict[int, Pool] = {}
@@ -125,16 +140,15 @@ def _permanent(text: str, name: str) -> int:
 
 @functools.cache
 def _launcher() -> "ctypes._CFunctionType":
-    word = ctypes.c_int64
-    signature = ctypes.CFUNCTYPE(word, word, word, ctypes.c_char_p, word)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.py_object)
     return signature(_permanent(_launcher_text(), "launch"))
 
 
 class _State:
     """Atomic access to the shared words, from generated code."""
 
-    def __init__(self, code: Assembler) -> None:
-        self._code = code
+    def __init__(self, code: Assembler, words: str) -> None:
+        self._code, self._words = code, words
 
     def get(self, word: Operand) -> str:
         return self._code(f"load atomic i64, ptr {self._at(word)} seq_cst, align 8")
@@ -161,14 +175,10 @@ class _State:
         with code.repeat() as finished:
             remaining = self.update("sub", _REMAINING, 1)
             code.exit_if(self.test("sle", remaining), finished)
-            kernel, arguments = (
-                code(f"inttoptr i64 {self.get(word)} to ptr") for word in (_KERNEL, _ARGUMENTS)
-            )
-            tasks = self.get(_TASKS)
-            task = code(f"sub i64 {tasks}, {remaining}")
-            fault = code(f"call i32 {kernel}(ptr {arguments}, i64 {task}, i64 {tasks})")
-            with code.when(code(f"icmp ne i32 {fault}, 0")):
-                self.set(_FAULT, 1)
+            job, arrays = (code(f"inttoptr i64 {self.get(w)} to ptr") for w in (_JOB, _ARRAYS))
+            task = code(f"sub i64 {_job_word(code, job, _TASKS)}, {remaining}")
+            with code.when(_run_task(code, job, arrays, task)):
+                self.set(_FAULT, _FAULTED)
             self.update("add", _DONE, 1)
 
     def pause(self) -> None:
@@ -176,21 +186,38 @@ class _State:
             self._code.call("void", "llvm.x86.sse2.pause")
 
     def _at(self, word: Operand) -> str:
-        return self._code.address("i64", "%state", word)
+        return self._code.address("i64", self._words, word)
+
+
+def _job_word(code: Assembler, job: str, word: int, type_: str = "i64") -> str:
+    return code(f"load {type_}, ptr {code.address('i64', job, word)}, align 1")
+
+
+def _run_task(code: Assembler, job: str, arrays: str, task: str) -> str:
+    """Gives whether the task reported a fault."""
+    kernel, tasks = _job_word(code, job, _KERNEL, "ptr"), _job_word(code, job, _TASKS)
+    integers = code.address("i64", job, _INTEGERS)
+    fault = code(f"call i32 {kernel}(ptr {arrays}, ptr {integers}, i64 {task}, i64 {tasks})")
+    return code(f"icmp ne i32 {fault}, 0")
 
 
 def _launcher_text() -> str:
-    code = Assembler("i64 @launch(ptr %state, ptr %kernel, ptr %arguments, i64 %tasks)")
-    state = _State(code)
+    code = Assembler("i64 @launch(ptr %job, ptr %arrays)")
+    state, tasks = (
+        _State(code, _job_word(code, "%job", _STATE, "ptr")),
+        _job_word(code, "%job", _TASKS),
+    )
     alone = code.label()
-    code.exit_if(state.test("sle", "%tasks", 1), alone)
+    code.exit_if(state.test("sle", tasks, 1), alone)
+    with code.when(state.test("slt", state.get(_WORKERS))):
+        code.leave(f"ret i64 {_NEEDS_WORKERS}")
     code.exit_if(state.test("ne", state.update("xchg", _BUSY, 1)), alone)
-    state.set(_KERNEL, code("ptrtoint ptr %kernel to i64"))
-    state.set(_ARGUMENTS, code("ptrtoint ptr %arguments to i64"))
-    for word, value in ((_TASKS, "%tasks"), (_DONE, "0"), (_FAULT, "0"), (_LINGER, "1")):
+    state.set(_JOB, code("ptrtoint ptr %job to i64"))
+    state.set(_ARRAYS, code("ptrtoint ptr %arrays to i64"))
+    for word, value in ((_DONE, 0), (_FAULT, 0), (_LINGER, 1)):
         state.set(word, value)
-    state.set(_REMAINING, "%tasks", "seq_cst")
-    helpers = code("sub i64 %tasks, 1")
+    state.set(_REMAINING, tasks, "seq_cst")
+    helpers = code(f"sub i64 {tasks}, 1")
     helpers = code.call("i64", "llvm.smin.i64", ("i64", helpers), ("i64", state.get(_WORKERS)))
     with code.count(0, helpers) as number:
         lock, asleep = state.worker(number)
@@ -199,7 +226,7 @@ def _launcher_text() -> str:
     state.drain()
     waited = code.variable("i64", 0)
     with code.repeat() as finished:
-        code.exit_if(state.test("eq", state.get(_DONE), "%tasks"), finished)
+        code.exit_if(state.test("eq", state.get(_DONE), tasks), finished)
         state.pause()
         waited.set(code(f"add i64 {waited.get()}, 1"))
         with code.when(state.test("sgt", waited.get(), _SPINS // 8)):
@@ -209,18 +236,16 @@ def _launcher_text() -> str:
     code.do(f"ret i64 {fault}")
 
     code.begin(alone)
-    with code.count(0, "%tasks") as task:
-        fault = code(f"call i32 %kernel(ptr %arguments, i64 {task}, i64 %tasks)")
-        with code.when(code(f"icmp ne i32 {fault}, 0")):
-            code.leave("ret i64 1")
+    with code.count(0, tasks) as task, code.when(_run_task(code, "%job", "%arrays", task)):
+        code.leave(f"ret i64 {_FAULTED}")
     code.do("ret i64 0")
     return code.text()
 
 
 def _worker_text() -> str:
     code = Assembler("void @work(ptr %state)")
-    state = _State(code)
-    lock, asleep = state.worker(state.update("add", _STARTED, 1))
+    state = _State(code, "%state")
+    lock, asleep = state.worker(state.update("add", _NUMBERED, 1))
     with code.repeat():
         state.drain()
         again = code.label()
