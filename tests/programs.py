@@ -143,9 +143,9 @@ def gathered(g, x, shape, axis):
     return g.op("Gather", x, g.ids(shape[axis], count), axis=axis), resized(shape, axis, *count)
 
 
-def scatter_rows(g, x, shape, axis, index, count):
+def scatter_rows(g, x, shape, axis, index, count, updates=None):
     """`x[:, index] = u`, in one of the ways that exporters spell it."""
-    updates, rank = g.like(resized(shape, axis, count)), len(shape)
+    updates, rank = updates or g.like(resized(shape, axis, count)), len(shape)
     if g.pick(True, False):
         spread = (
             g.op("Unsqueeze", index, g.const([a for a in range(rank) if a != axis]))
@@ -196,8 +196,31 @@ def box_assigned(g, x, shape, axis):
     return g.op("ScatterND", x, tuples, updates, **g.reduction()), shape
 
 
+def mask_assigned(g, x, shape, axis):
+    """`x[mask] = value`, for a mask over the leading axes."""
+    mask = g.input(g.rng.random(shape[: axis + 1]) < g.pick(0.5, 0.5, 0, 1))
+    tuples = g.op("Transpose", g.op("NonZero", mask), perm=[1, 0])
+    rest = g.op("Slice", g.op("Shape", x), g.const([axis + 1]), g.const([END]))
+    size = g.op("Concat", g.op("Shape", tuples, end=1), rest, axis=0)
+    updates = g.op("Expand", g.floats(g.pick((), shape[axis + 1 :])), size)
+    if g.pick(False, False, True):
+        updates = g.op("Add", updates, g.op("GatherND", g.like(shape), tuples))
+    return g.op("ScatterND", x, tuples, updates, **g.reduction()), shape
+
+
+def nested_assigned(g, x, shape, axis):
+    """`x[a:b][c:d] = u`: a write into a slice, which is then written back."""
+    bounds = g.bounds(shape[axis])
+    count = len(range(shape[axis])[slice(*bounds)])
+    taken = g.slice(x, axis, g.pick(bounds, bounds, bounds, (0, count, 1)))
+    inner = g.draw(st.integers(0, len(shape) - 1))
+    part, _ = g.pick(slice_assigned, index_assigned)(g, taken, resized(shape, axis, count), inner)
+    index = g.slice(g.op("Range", g.const(0), g.extent(x, axis), g.const(1)), 0, bounds)
+    return scatter_rows(g, x, shape, axis, index, count, part)
+
+
 VIEWS = [sliced, transposed, reshaped, concatenated, tiled]
-ASSIGNMENTS = [slice_assigned, slice_assigned, box_assigned]
+ASSIGNMENTS = [slice_assigned, slice_assigned, box_assigned, nested_assigned, mask_assigned]
 EVERYTHING = [
     *VIEWS,
     combined,

@@ -65,8 +65,8 @@ def _exact_interval(expr: Expr) -> Interval:
         return 0, MAX_EXTENT
     if op is Op.PARAM:
         return (0 if expr.payload[1] else INT64_MIN), INT64_MAX
-    if op in (Op.VAR, Op.CHECKED):
-        return 0, max(min(interval(args[-1])[1], MAX_EXTENT) - 1, 0)
+    if expr.limit is not None:
+        return 0, max(min(interval(expr.limit)[1], MAX_EXTENT) - 1, 0)
     if op is Op.CAST and dtypes.is_exact(args[0].dtype):
         (low, high), (least, most) = interval(args[0]), dtypes.limits(expr.dtype)
         return (low, high) if least <= low and high <= most else (least, most)
@@ -107,7 +107,7 @@ def _nonnegative(expr: Expr, depth: int = _SEARCH_DEPTH) -> bool:
     if low >= 0 or high < 0 or depth == 0 or len(expr.args) > _SEARCH_TERMS:
         return low >= 0
     atoms = {atom for monomial in polynomial.terms(expr) for atom in polynomial.factors(monomial)}
-    bounded = [atom for atom in atoms if atom.op in _BOUNDED]
+    bounded = [atom for atom in atoms if atom.op in _BOUNDED or atom.limit]
     if not bounded:
         return False
     # Outermost first: its bounds may cancel against the other atoms.
@@ -139,23 +139,10 @@ def _nonnegative(expr: Expr, depth: int = _SEARCH_DEPTH) -> bool:
         return False
     if atom.op is Op.CAST:
         return holds_at(const(interval(atom)[0 if rising else 1]))
-    return holds_at(ZERO if rising else difference(_occupied(atom.args[-1]), ONE))
+    return holds_at(ZERO if rising else difference(_occupied(atom.limit or atom.args[1]), ONE))
 
 
-_BOUNDED = frozenset(
-    [
-        Op.VAR,
-        Op.CHECKED,
-        Op.MIN,
-        Op.MAX,
-        Op.BROADCAST,
-        Op.WHERE,
-        Op.CASE,
-        Op.FLOORDIV,
-        Op.MOD,
-        Op.CAST,
-    ]
-)
+_BOUNDED = (Op.MIN, Op.MAX, Op.BROADCAST, Op.WHERE, Op.CASE, Op.FLOORDIV, Op.MOD, Op.CAST)
 
 
 def _lowest_terms(expr: Expr) -> Expr:

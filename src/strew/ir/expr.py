@@ -72,6 +72,8 @@ class Buffer(Value):
     ) -> None:
         super().__init__(name, serial)
         self.dtype = dtype
+        # For coordinates of a mask's elements, its shape: row `k` holds values below extent `k`.
+        self.points_into: Shape | None = None
         self.shape = tuple(
             node(Op.DIM, (), INT64, (self, axis)) if extent is None else extent
             for axis, extent in enumerate(shape)
@@ -131,6 +133,16 @@ class Expr:
     def extent(self) -> Expr:
         """A variable's number of values."""
         return self.args[0]
+
+    @property
+    def limit(self) -> Expr | None:
+        """The extent that this is known to be an index into."""
+        if self.op in (Op.VAR, Op.CHECKED):
+            return self.args[-1]
+        if self.op is Op.LOAD and self.payload.points_into and self.args[0].op is Op.CONST:
+            extent: Expr = self.payload.points_into[self.args[0].payload]
+            return extent
+        return None
 
     @property
     def scalar(self) -> Any:

@@ -1,7 +1,7 @@
 """What a statement's expressions prove about it."""
 
 from strew.ir import polynomial
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, load, variables
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variables
 from strew.ir.statements import Scatter
 
 
@@ -22,8 +22,23 @@ def separated(scatter: Scatter) -> dict[Expr, int]:
 
 def is_injective(scatter: Scatter) -> bool:
     """Whether no two updates go to the same element."""
-    free = separated(scatter)
+    free = {*separated(scatter), *_distinct_positions(scatter.coords)}
     return all(var in free or var.extent is ONE for var in scatter.domain)
+
+
+def _distinct_positions(coords: Shape) -> list[Expr]:
+    """The variables that count a mask's elements, where every coordinate of those is used."""
+    found = []
+    for coord in coords:
+        inner = coord.args[0] if coord.op is Op.CHECKED else coord  # it is not negative
+        if inner.op is Op.LOAD and (shape := inner.payload.points_into):
+            rows = (load(inner.payload, [const(k), inner.args[1]]) for k in range(len(shape)))
+            if all(
+                row in coords or any(c.op is Op.CHECKED and c.args[0] is row for c in coords)
+                for row in rows
+            ):
+                found.append(inner.args[1])
+    return found
 
 
 def row_axes(scatter: Scatter) -> dict[Expr, int]:

@@ -11,12 +11,14 @@ from strew.ir import dtypes, operations
 from strew.ir.dtypes import INT64, Array
 from strew.ir.expr import Expr, Op, Shape, find, variables
 from strew.ir.host import Env
-from strew.ir.statements import Gather, Loop, Scatter
+from strew.ir.statements import Gather, Loop, Positions, Scatter
 
 
 def run(statement: Loop, env: Env) -> Array:
     if isinstance(statement, Gather):
         return tabulate(statement.value, statement.domain, env)
+    if isinstance(statement, Positions):
+        return np.argwhere(tabulate(statement.value, statement.domain, env)).T.copy()
     return _scatter(statement, env)
 
 

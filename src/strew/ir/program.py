@@ -30,7 +30,7 @@ from strew.ir.expr import (
 from strew.ir.facts import element
 from strew.ir.indexing import Write
 from strew.ir.movement import Read
-from strew.ir.statements import Gather, Loop, Requirement, Scatter, Statement
+from strew.ir.statements import Gather, Loop, Positions, Requirement, Scatter, Statement
 
 # An expression is not inlined past this many nodes; the work is split in two instead.
 MAX_EXPRESSION = 600
@@ -92,10 +92,16 @@ class Program:
         scatter = replace(scatter, label=label, operands=operands, requires=write.requires)
         self.add(replace(scatter, origin=origin))
 
+    def add_positions(self, out: Buffer, mask: Buffer, label: str, origin: object = None) -> None:
+        """`out` has a row for each axis of the mask, and an extent of its own for the count."""
+        out.points_into = mask.shape
+        positions = Positions(out, variables(mask.shape), algebra.cast(element(mask), dtypes.BOOL))
+        self.add(replace(positions, label=label, operands=(mask,), origin=origin))
+
     def add(self, statement: Statement) -> None:
         undecided = tuple(r for r in statement.requires if r.condition is not TRUE)
         statement = replace(statement, requires=undecided)
-        if isinstance(statement, Gather | Scatter):
+        if isinstance(statement, Loop):
             statement = statement.rewritten(self.expand)
         if isinstance(statement, Scatter):
             statement = self._deduplicated(_as_table(statement))

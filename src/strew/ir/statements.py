@@ -98,15 +98,38 @@ class Scatter(Statement):
         return replace(self, base=rewrite(self.base), coords=coords, value=rewrite(self.value))
 
 
-Loop = Gather | Scatter
+@dataclass(frozen=True, eq=False)
+class Positions(Statement):
+    """The points of the domain where `value` holds, in row-major order: one column of `out` each.
+
+    Their number is the one extent that depends on data.
+    """
+
+    out: Buffer
+    domain: Shape
+    value: Expr
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (self.out,)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> "Positions":
+        return replace(self, value=rewrite(self.value))
+
+
+Loop = Gather | Scatter | Positions
 
 
 def described(statement: Statement) -> list[Expr]:
     """Every expression in a statement, its shapes and conditions included."""
     found = list(statement.expressions)
-    if isinstance(statement, Scatter):
+    if isinstance(statement, Loop):
         found += statement.domain
-    if isinstance(statement, Gather | Scatter):
+    if isinstance(statement, Scatter):
         found += statement.out.shape
     for requirement in statement.requires:
         found += shown_in(requirement)

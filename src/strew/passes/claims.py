@@ -7,7 +7,7 @@ from collections.abc import Callable
 from strew.ir import facts
 from strew.ir.expr import ONE, Buffer, Op, Value, loaded
 from strew.ir.program import Program, is_view
-from strew.ir.statements import Gather, Opaque, Scatter, Statement
+from strew.ir.statements import Gather, Loop, Opaque, Positions, Scatter, Statement
 
 # A lookup with fewer elements than this costs less than leaving the other runtime for it.
 _TRIVIAL_SIZE = 4096
@@ -29,19 +29,20 @@ class Claims:
         takes_all = not any(isinstance(statement, Opaque) for statement in statements)
         takes_all &= any(isinstance(s, Scatter) or _is_lookup(s) for s in statements)
         for statement in statements:
-            if not isinstance(statement, Gather | Scatter):
+            if not isinstance(statement, Loop):
                 continue
             sources = loaded(*statement.expressions)
             if isinstance(statement, Scatter) or takes_all or not can_delegate(statement):
                 claims = True
-            elif is_view(statement.value):
+            elif isinstance(statement, Positions) or is_view(statement.value):
                 claims = False
             else:
                 continues = any(s in self.claimed and len(users[s]) == 1 for s in sources)
                 claims = continues or self._gains(statement, indices)
             if claims:
                 self.claimed.add(statement.out)
-            if claims or self.touched.intersection(sources):
+            selects = isinstance(statement, Positions) and statement.out in indices
+            if claims or selects or self.touched.intersection(sources):
                 self.touched.add(statement.out)
 
     def _gains(self, gather: Gather, scatter_indices: set[Buffer]) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from strew.ir import algebra, dtypes, facts, loops
 from strew.ir.expr import ONE, Buffer, Expr, Op, Value, find, loaded, walk
 from strew.ir.program import MAX_EXPRESSION, Program, is_view
-from strew.ir.statements import Gather, Loop, Requirement, Scatter, Statement, described
+from strew.ir.statements import Gather, Loop, Positions, Requirement, Scatter, Statement, described
 from strew.passes.claims import Claims
 
 
@@ -91,6 +91,8 @@ class _Walk:
         elif isinstance(statement, Scatter):
             if statement.out in self._stored or self._readers[statement.out]:
                 self._own(statement)
+        elif isinstance(statement, Positions) and self._is_ours(statement):
+            self._own(statement)
         else:
             self._delegate(statement)
         if statement not in self._steps.get(statement, ()):
@@ -117,15 +119,15 @@ class _Walk:
         else:
             self._delegate(gather)
 
-    def _is_ours(self, gather: Gather) -> bool:
-        if gather.out in self._claims.claimed:
+    def _is_ours(self, loop: Gather | Positions) -> bool:
+        if loop.out in self._claims.claimed:
             return True
-        if gather.out not in self._claims.touched:
+        if loop.out not in self._claims.touched:
             return False
         # Delegating a view of a transposed scatter result would transpose it twice.
-        beneath = [self._program.definition(operand) for operand in gather.operands[:1]]
+        beneath = [self._program.definition(operand) for operand in loop.operands[:1]]
         undoes = any(view and view.origin is None and is_view(view.value) for view in beneath)
-        return gather.out not in self._foreign or (undoes and is_view(gather.value))
+        return loop.out not in self._foreign or (undoes and is_view(loop.value))
 
     def _has_conditions(self, gather: Gather) -> bool:
         """Whether a view, or one that it looks through, holds only for some shapes."""

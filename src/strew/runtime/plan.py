@@ -16,7 +16,7 @@ from strew.frontends.onnx.reader import Reader, is_op
 from strew.ir import dtypes, printer
 from strew.ir.expr import Buffer, Expr, Value
 from strew.ir.host import Env
-from strew.ir.statements import Gather, Opaque, Statement
+from strew.ir.statements import Gather, Opaque, Positions, Statement
 from strew.passes.fusion import Fused, fuse
 from strew.passes.layout import absorb_transposes
 from strew.passes.nesting import merge_nested_writes
@@ -115,7 +115,7 @@ class Plan:
 def _can_delegate(statement: Statement) -> bool:
     """Whether ONNX Runtime computes this statement, and safely."""
     node = statement.origin
-    if node is None or is_op(node, SCATTERS) or not isinstance(statement, Gather):
+    if node is None or is_op(node, SCATTERS) or not isinstance(statement, Gather | Positions):
         return False
     if is_op(node, ["GatherND"]):
         indices = statement.operands[1]

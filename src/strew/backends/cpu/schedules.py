@@ -20,7 +20,7 @@ from strew.ir.expr import Buffer, Expr, Op, Shape, const, find, loaded
 from strew.ir.host import Env
 from strew.ir.polynomial import product
 from strew.ir.program import MAX_VECTOR
-from strew.ir.statements import Gather, Loop
+from strew.ir.statements import Gather, Loop, Positions
 
 
 class Runner(Protocol):
@@ -64,6 +64,8 @@ class Compiler:
         """The loop may overwrite the `spare` buffers."""
         if isinstance(loop, Gather):
             return _gather_runner(loop, spare, self.machine)
+        if isinstance(loop, Positions):
+            return _MaskScan(loop, self.machine)
         rows = Rows.of(direct.in_memory_order(loop))
         ids = self._ids.setdefault(rows.identity, _Ids())
         ids.users.append(_ScatterRunner(rows, epilogue, spare, ids, self.machine))
@@ -99,6 +101,25 @@ class _Vector:
     def bind(self, sizes: Env) -> list[Action]:
         out, vector = self._out, np.array(self._values(sizes), self._out.dtype)
         return [lambda env: env.update({out: vector.copy()})]
+
+
+class _MaskScan:
+    """Computes the mask in a kernel. NumPy's scan of it runs at the speed of memory."""
+
+    def __init__(self, positions: Positions, machine: Machine) -> None:
+        self._out = positions.out
+        self._mask = Buffer("mask", dtypes.BOOL, (var.extent for var in positions.domain))
+        self._fill = Filler(Gather(self._mask, positions.value), machine)
+
+    def bind(self, sizes: Env) -> list[Action]:
+        return [*self._fill.bind(sizes), self._scan]
+
+    def _scan(self, env: Env) -> None:
+        mask = env.pop(self._mask)
+        flat = np.flatnonzero(mask)
+        env[self._out] = (
+            flat[None] if mask.ndim == 1 else np.stack(np.unravel_index(flat, mask.shape))
+        )
 
 
 class _Overwriter:

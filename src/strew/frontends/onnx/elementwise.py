@@ -18,7 +18,7 @@ _FLOAT: tuple[Kind, ...] = ("float",)
 _INTEGER: tuple[Kind, ...] = ("signed", "unsigned")
 _NUMBER: tuple[Kind, ...] = (*_FLOAT, *_INTEGER)
 _BOOL: tuple[Kind, ...] = ("bool",)
-_REAL: tuple[Kind, ...] = (*_NUMBER, *_BOOL)
+REAL: tuple[Kind, ...] = (*_NUMBER, *_BOOL)
 
 # Before this opset, broadcasting had attributes and rules of its own.
 _NUMPY_BROADCASTING = 7
@@ -31,7 +31,7 @@ def _operands(call: Call) -> tuple[Read, list[Expr]]:
         raise NotDescribed
     shape, fits = movement.broadcast_shapes(*(tensor.shape for tensor in tensors))
     values = [call.program.expand(movement.stretched(tensor, shape)) for tensor in tensors]
-    if any(dtypes.kind(value.dtype) not in _REAL for value in values):
+    if any(dtypes.kind(value.dtype) not in REAL for value in values):
         raise NotDescribed
     return Read(shape, ZERO, (fits,)), values
 
@@ -124,14 +124,14 @@ def _clip(call: Call, value: Expr, *limits: Expr) -> Expr:
 def _cast(value: Expr, dtype: DType) -> Expr:
     # What a float becomes in a narrow or unsigned integer depends on the runtime.
     to_odd_integer = dtypes.is_integer(dtype) and dtype not in (dtypes.INT32, dtypes.INT64)
-    if dtypes.kind(dtype) not in _REAL or (dtypes.kind(value.dtype) == "float" and to_odd_integer):
+    if dtypes.kind(dtype) not in REAL or (dtypes.kind(value.dtype) == "float" and to_odd_integer):
         raise NotDescribed
     return algebra.cast(value, dtype)
 
 
 def _cast_like(call: Call) -> Read:
     source = call.tensor(0)
-    if dtypes.kind(source.dtype) not in _REAL:
+    if dtypes.kind(source.dtype) not in REAL:
         raise NotDescribed
     return Read(source.shape, _cast(movement.stretched(source, source.shape), call.tensor(1).dtype))
 
@@ -173,7 +173,7 @@ ELEMENTWISE: dict[str, Lowering] = {
     "CastLike": _cast_like,
     "Clip": _pointwise(_NUMBER, _clip),
     "Div": _division,
-    "Equal": _plain(_REAL, algebra.equal),
+    "Equal": _plain(REAL, algebra.equal),
     "Exp": _unary(_FLOAT, Op.EXP),
     "Greater": _plain(_NUMBER, lambda a, b: less(b, a)),
     "GreaterOrEqual": _plain(_NUMBER, lambda a, b: less_equal(b, a)),

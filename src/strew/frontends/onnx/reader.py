@@ -11,13 +11,13 @@ import onnx_ir
 from strew.errors import ModelError, StrewError, at_node
 from strew.frontends.onnx import inference
 from strew.frontends.onnx.call import Call, Lowering, NotDescribed, label_of
-from strew.frontends.onnx.elementwise import ELEMENTWISE
+from strew.frontends.onnx.elementwise import ELEMENTWISE, REAL
 from strew.frontends.onnx.indexing import GATHERS, SCATTERS
 from strew.frontends.onnx.loading import captured, nested_nodes
 from strew.frontends.onnx.movement import MEASURES, MOVEMENTS
 from strew.ir import dtypes
 from strew.ir.dtypes import Array
-from strew.ir.expr import Buffer, Expr, Op, Value
+from strew.ir.expr import Buffer, Expr, Op, Value, const
 from strew.ir.indexing import Write
 from strew.ir.movement import Read
 from strew.ir.program import MAX_EXPRESSION, MAX_VECTOR, Program
@@ -118,6 +118,10 @@ class Reader:
         call = Call(node, self.model.opset_imports.get("", 1), inputs, self.program)
         if is_op(node, ["If"]) and (condition := self._fixed_data(inputs[0])) is not None:
             return self._splice(node, "then_branch" if condition.all() else "else_branch")
+        mask = inputs[0] if is_op(node, ["NonZero"]) and inputs else None
+        if isinstance(mask, Buffer) and mask.rank and dtypes.kind(mask.dtype) in REAL:
+            out = self._buffer(node.outputs[0], dtypes.INT64, [const(mask.rank), None])
+            return self.program.add_positions(out, mask, label, node)
         rank = None
         if is_op(node, _LOWERINGS):
             try:
