@@ -89,17 +89,16 @@ def measure(path: Path, workload: str, with_peers: bool, rounds: int) -> dict[st
 
 
 def graph_table(paths: list[Path]) -> None:
-    rows, leads = [], defaultdict(lambda: defaultdict(list))
     for workload in GRAPHS:
+        rows, leads = [], defaultdict(list)
         for path in paths:
             ms = measure(path, workload, with_peers=True, rounds=3 if "large" in workload else 7)
             lead = min(ms[peer] for peer in PEERS) / ms["Strew"]
-            leads[workload][workloads.family(path)].append(lead)
+            leads[workloads.family(path)].append(lead)
             ratios = f"{ms['ONNX Runtime'] / ms['Strew']:.1f}x", f"{lead:.2f}x"
             rows.append([path.stem, workload, *(f"{value:.2f}" for value in ms.values()), *ratios])
-    display.show_table(["model", "graph", *ms, "vs ORT", "vs best peer"], rows)
-    for workload, by_family in leads.items():
-        mean = statistics.geometric_mean(map(min, by_family.values()))
+        display.show_table(["model", "graph", *ms, "vs ORT", "vs best peer"], rows)
+        mean = statistics.geometric_mean(map(min, leads.values()))
         display.say(f"{workload}: {mean:.2f}x the best peer (geometric mean)")
 
 

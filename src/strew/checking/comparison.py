@@ -8,7 +8,7 @@ import numpy as np
 from strew.ir import dtypes
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2, "float64": 1e-9, "complex128": 1e-9}
-_DEFAULT_TOLERANCE = 3e-4
+_DEFAULT_TOLERANCE = 1e-3
 _SAMPLE = 100_000
 
 

@@ -16,8 +16,10 @@ from strew.ir.host import Env
 from strew.ir.polynomial import product, total
 from strew.ir.statements import Gather
 
-# A group is reduced in pieces of this many updates, so that threads can share a hub.
+# Where one group has too large a share of the updates for threads to balance, long groups are
+# reduced in pieces of this many.
 PIECE = 4096
+_HUB_SHARE = 1 / 8
 
 
 class Form(NamedTuple):
@@ -52,6 +54,7 @@ class Grouping:
         """A function that sorts the updates, unless this run has done so already."""
         fill_keys = self._fill_keys.bind(sizes)
         count, rows = self._sizes(sizes)
+        longest = max(PIECE, count * _HUB_SHARE)
         sort = sorting.Sorter(count, rows, self._dtype, self._machine)
 
         def prepare(env: Env) -> Form:
@@ -60,7 +63,7 @@ class Grouping:
                 offsets, order = sort(env.pop(self._keys.out))
                 env[self.offsets], env[self.order] = offsets, order
                 lengths = offsets[1:] - offsets[:-1]
-                env[self] = Form(order is None, has_hubs=bool(lengths.max() > PIECE))
+                env[self] = Form(order is None, has_hubs=bool(lengths.max() > longest))
                 if env[self].has_hubs:
                     env[self.pieces] = self._find_pieces(offsets, lengths)
             form: Form = env[self]
