@@ -16,6 +16,7 @@ test: .venv/installed-test
 bench: .venv/installed-bench
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/session.py $(MODELS)
+	$(BIN)/python benchmarks/optimize.py $(MODELS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper
 
 import strew
@@ -70,6 +71,13 @@ def assert_matches_ort(model, *feeds, tolerance=0.0, session=None):
         for name, array in feed.items():
             assert_same(array, before[name])
     return session
+
+
+def unoptimized(model, feed):
+    """ONNX Runtime's results without its own graph rewrites, which have faults of their own."""
+    settings = ort.options(1)
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.Runner(model.SerializeToString(), settings).run(feed)
 
 
 def kernels(session):

@@ -173,8 +173,14 @@ def slice_assigned(g, x, shape, axis):
     if g.pick(True, True, False):
         index = g.slice(g.op("Range", g.const(0), g.extent(x, axis), g.const(1)), 0, bounds)
     else:
+        positions = positions[: len(positions) - g.pick(0, 0, 1)]
+        if shape[axis] and g.pick(False, False, True):  # any places, some of them twice
+            positions = g.rng.integers(0, shape[axis], g.pick(1, 3, 6))
         index = g.const(positions - g.pick(0, shape[axis]))
-    if g.pick(True, False):  # an update computed from the very elements that it replaces
+    is_whole_slice = len(positions) == len(range(shape[axis])[slice(*bounds)])
+    if is_whole_slice and g.pick(
+        True, False
+    ):  # an update computed from the very elements that it replaces
         own = g.op("Neg", g.slice(x, axis, bounds))
         g.shapes[own] = resized(shape, axis, len(positions))
     return scatter_rows(g, x, shape, axis, index, len(positions))

@@ -1,22 +1,11 @@
 """Random graphs, through analysis, fusion and in-place writes, against ONNX Runtime."""
 
 import onnx
-import onnxruntime
-from helpers import assert_same
+from helpers import assert_same, unoptimized
 from hypothesis import assume, given, note, settings
 from programs import programs
 
 import strew
-from strew.runtime import ort
-
-
-def unoptimized(model, feed):
-    settings = ort.options(1)
-    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        return ort.Runner(model.SerializeToString(), settings).run(feed)
-    except strew.StrewError:
-        assume(False)
 
 
 @settings(max_examples=settings().max_examples * 2)
@@ -24,7 +13,10 @@ def unoptimized(model, feed):
 def test_random_program(low_thresholds, program):
     model, feed = program
     note(onnx.printer.to_text(model.graph))
-    expected = unoptimized(model, feed)
+    try:
+        expected = unoptimized(model, feed)
+    except strew.StrewError:
+        assume(False)
     before = {name: array.copy() for name, array in feed.items()}
     session = strew.Session(model, 2)
     note("\n".join(session.describe()))

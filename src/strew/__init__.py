@@ -4,28 +4,38 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from strew.errors import BadIndexError, DTypeError, InputError, ModelError, StrewError
+from strew.errors import (
+    BadIndexError,
+    DTypeError,
+    InputError,
+    MismatchError,
+    ModelError,
+    StrewError,
+)
 
 # ONNX Runtime reports usage over the network unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from strew import backend
+    from strew.optimizer.api import optimize
     from strew.runtime.session import Session
 
 __all__ = [
     "BadIndexError",
     "DTypeError",
     "InputError",
+    "MismatchError",
     "ModelError",
     "Session",
     "StrewError",
     "backend",
+    "optimize",
 ]
 
 # Loaded on first use, so that importing Strew costs nothing.
 _SUBMODULES = ("backend",)
-_HOMES = {"Session": "strew.runtime.session"}
+_HOMES = {"Session": "strew.runtime.session", "optimize": "strew.optimizer.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,6 +21,10 @@ class BadIndexError(StrewError, IndexError):
     """An index is out of range."""
 
 
+class MismatchError(StrewError):
+    """Two models that should compute the same do not."""
+
+
 def at_node(error: StrewError, label: str) -> StrewError:
     """The same kind of error, saying which node it comes from."""
     return type(error)(f"{label}: {error}")

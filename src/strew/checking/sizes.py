@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from strew.ir import host
 from strew.ir.expr import Buffer, Expr, Op, find, loaded, symbols, walk
+from strew.ir.facts import conjuncts
 from strew.ir.program import Program
 from strew.ir.statements import Scatter, described
 
@@ -111,11 +112,3 @@ class Sizer:
 
     def _leaders_in(self, exprs: Sequence[Expr]) -> list[Expr]:
         return list(dict.fromkeys(self._leader(s) for s in symbols(*exprs) if s in self._leaders))
-
-
-def conjuncts(condition: Expr) -> Iterator[Expr]:
-    if condition.op is Op.MIN:
-        for part in condition.args:
-            yield from conjuncts(part)
-    else:
-        yield condition

@@ -1,9 +1,14 @@
 """`strew demo`"""
 
+import functools
+
 import numpy as np
 import onnx
 
-from strew.commands import bench, display
+from strew.checking import timing
+from strew.commands import bench, display, optimize
+from strew.optimizer import api
+from strew.runtime import ort
 from strew.runtime.session import Session
 
 _FEATURES = 64
@@ -55,3 +60,16 @@ def run_demo() -> None:
     feed = bench.make_up(model, session)
     display.show_arrays("made-up input", feed)
     bench.compare(model, session, feed)
+    display.say()
+    display.say("Rewritten as standard ONNX, which needs no Strew to run:", "bold")
+    optimized = api.optimize(model)
+    optimize.show_report(optimized.report)
+    display.say(optimized.report.verification.detail)
+    runners = {
+        "before": ort.reference(model, session.threads),
+        "after": ort.reference(optimized.model, session.threads),
+    }
+    seconds = timing.race({name: functools.partial(r.run, feed) for name, r in runners.items()})
+    display.say(
+        f"In ONNX Runtime it is {seconds['before'] / seconds['after']:.2f}x as fast.", "bold"
+    )

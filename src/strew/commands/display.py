@@ -21,8 +21,10 @@ def say(text: str = "", style: str = "") -> None:
     _console.print(_plain(text, style), soft_wrap=True)
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False)
+def show_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], spaced: bool = False
+) -> None:
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, leading=int(spaced))
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:

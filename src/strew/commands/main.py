@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from strew.backends.onnx.targets import TARGETS
 from strew.errors import StrewError
 
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -17,6 +18,14 @@ _threads = click.option(
 _optional_inputs = click.option(
     "--inputs", type=_EXISTING_FILE, help="A .npz file of inputs.  [default: made up]"
 )
+_target = click.option(
+    "--target",
+    type=click.Choice(list(TARGETS)),
+    default="onnxruntime",
+    show_default=True,
+    help="What will run the result.",
+)
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 
 class _Group(click.Group):
@@ -64,8 +73,46 @@ def bench(model: Path, inputs: Path | None, threads: int | None) -> None:
 
 
 @main.command()
+@_model
+@click.argument("out", type=_NEW_FILE)
+@_optional_inputs
+@_target
+@click.option("--verify/--no-verify", default=True, help="Compare the result with the original.")
+@_as_json
+def optimize(
+    model: Path, out: Path, inputs: Path | None, target: str, verify: bool, as_json: bool
+) -> None:
+    """Write standard ONNX without the needless scatters, and with the racy ones repaired."""
+    from strew.commands.optimize import optimize_model
+
+    optimize_model(model, out, inputs, target, verify, as_json)
+
+
+@main.command()
+@_model
+@_target
+@_as_json
+def explain(model: Path, target: str, as_json: bool) -> None:
+    """Show each scatter as the loop that it means, and what `optimize` would do with it."""
+    from strew.commands.optimize import explain_model
+
+    explain_model(model, target, as_json)
+
+
+@main.command()
+@click.argument("a", type=_EXISTING_FILE)
+@click.argument("b", type=_EXISTING_FILE)
+@_optional_inputs
+def verify(a: Path, b: Path, inputs: Path | None) -> None:
+    """Check that model B computes what model A does, at several sizes."""
+    from strew.commands.optimize import verify_models
+
+    verify_models(a, b, inputs)
+
+
+@main.command()
 def demo() -> None:
-    """Run a small graph network beside ONNX Runtime."""
+    """Run and optimize a small graph network, beside ONNX Runtime."""
     from strew.commands.demo import run_demo
 
     run_demo()

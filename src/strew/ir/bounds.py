@@ -46,6 +46,10 @@ def below(left: Expr, right: Expr) -> bool:
     return is_exact(left) and is_exact(right) and _nonnegative(gap)
 
 
+def same(left: Expr, right: Expr) -> bool:
+    return at_most(left, right) and at_most(right, left)
+
+
 def within(index: Expr, extent: Expr) -> bool:
     return at_most(ZERO, index) and below(index, extent)
 

@@ -1,5 +1,7 @@
 """Reads constant tensors as expressions: a single number, or an affine form of the coordinates."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from strew.ir import algebra, dtypes, polynomial
@@ -8,12 +10,19 @@ from strew.ir.expr import ONE, Expr, Op, Shape, const
 
 # The larger a tensor, the likelier a weight: a sample rejects those before the rest is read.
 _SAMPLE = 64
+_MAX_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class _Grid:
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]  # the first element, then the step along each axis
 
 
 class Constant:
     def __init__(self, array: Array) -> None:
         self.array = array
-        self._fits: dict[tuple[int | None, ...], Expr | tuple[int, ...] | None] = {}
+        self._fits: dict[tuple[int | None, ...], Expr | _Grid | None] = {}
 
     def at(self, coords: Shape) -> Expr | None:
         """The element at these coordinates as an expression that loads nothing, if there is one."""
@@ -21,13 +30,15 @@ class Constant:
         if fixed not in self._fits:
             self._fits[fixed] = self._fit(fixed)
         fit = self._fits[fixed]
-        if not isinstance(fit, tuple):
+        if not isinstance(fit, _Grid):
             return fit
-        moving = [coord for coord in coords if coord.op is not Op.CONST]
-        affine = polynomial.combination(zip([ONE, *moving], fit, strict=True))
+        moving: Shape = tuple(coord for coord in coords if coord.op is not Op.CONST)
+        if len(fit.shape) > len(moving):
+            moving = algebra.unflatten(moving[0], tuple(map(const, fit.shape)))
+        affine = polynomial.combination(zip([ONE, *moving], fit.steps, strict=True))
         return algebra.cast(affine, self.array.dtype)
 
-    def _fit(self, fixed: tuple[int | None, ...]) -> Expr | tuple[int, ...] | None:
+    def _fit(self, fixed: tuple[int | None, ...]) -> Expr | _Grid | None:
         inside = zip(fixed, self.array.shape, strict=True)
         if not self.array.size or any(at is not None and not 0 <= at < n for at, n in inside):
             return None
@@ -35,7 +46,25 @@ class Constant:
         first = part[(0,) * part.ndim]
         if _is_uniform(part.flat[:_SAMPLE], first) and _is_uniform(part, first):
             return const(first, part.dtype)
-        return _affine(part) if part.dtype in (dtypes.INT32, INT64) else None
+        if part.dtype not in (dtypes.INT32, INT64):
+            return None
+        grid = _folded(part) if part.ndim == 1 else part
+        steps = _affine(grid)
+        return None if steps is None else _Grid(grid.shape, steps)
+
+
+def _folded(vector: Array) -> Array:
+    """A flattened grid, folded wherever its step changes."""
+    shape: list[int] = []
+    outer = vector
+    while len(outer) > 2 and len(shape) < _MAX_FOLDS:
+        gaps = np.diff(outer)
+        period = 1 + int(np.argmax(gaps != gaps[0]))
+        if period == 1 or len(outer) % period:
+            break
+        shape.insert(0, period)
+        outer = outer[::period]
+    return vector.reshape(len(outer), *shape)
 
 
 def _is_uniform(array: Array, first: np.generic) -> bool:

@@ -1,8 +1,10 @@
 """What a statement's expressions prove about it."""
 
-from strew.ir import polynomial
+from strew.ir import loops, polynomial
+from strew.ir.dtypes import INT64
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variables
-from strew.ir.statements import Scatter
+from strew.ir.reductions import SUM
+from strew.ir.statements import Scatter, Statement
 
 
 def separated(scatter: Scatter) -> dict[Expr, int]:
@@ -28,17 +30,49 @@ def is_injective(scatter: Scatter) -> bool:
 
 def _distinct_positions(coords: Shape) -> list[Expr]:
     """The variables that count a mask's elements, where every coordinate of those is used."""
-    found = []
-    for coord in coords:
-        inner = coord.args[0] if coord.op is Op.CHECKED else coord  # it is not negative
-        if inner.op is Op.LOAD and (shape := inner.payload.points_into):
-            rows = (load(inner.payload, [const(k), inner.args[1]]) for k in range(len(shape)))
-            if all(
-                row in coords or any(c.op is Op.CHECKED and c.args[0] is row for c in coords)
-                for row in rows
-            ):
-                found.append(inner.args[1])
+    found, raw = [], set(map(unchecked, coords))  # a position is never negative, so none wraps
+    for read in raw:
+        if read.op is Op.LOAD and (shape := read.payload.points_into):
+            rows = {load(read.payload, [const(k), read.args[1]]) for k in range(len(shape))}
+            found += [read.args[1]] if rows <= raw else []
     return found
+
+
+def unchecked(coord: Expr) -> Expr:
+    """An index as it was given, before wrapping."""
+    return coord.args[0] if coord.op is Op.CHECKED else coord
+
+
+def combines_in_place(scatter: Scatter) -> bool:
+    """Whether each update can be combined straight into the result."""
+    reduce, dtype = scatter.reduce, scatter.out.dtype
+    if reduce.combine is None or is_injective(scatter):
+        return True
+    stays_exact = [accumulator.dtype for accumulator in reduce.accumulators(dtype)] == [dtype]
+    return stays_exact and scatter.include_self and not reduce.averages
+
+
+def counter_of(scatter: Scatter) -> tuple[Scatter, Shape]:
+    """A scatter that counts another's updates, once for each whole row, and where to read it."""
+    shape = scatter.out.shape
+    whole = {var: axis for var, axis in row_axes(scatter).items() if var.extent is shape[axis]}
+    axes = [axis for axis in range(len(shape)) if axis not in whole.values()]
+    order = [var for var in scatter.domain if var not in whole]
+    domain, coords = loops.reorder(scatter.domain, (scatter.coords[a] for a in axes), order)
+    out = Buffer("count", INT64, (shape[axis] for axis in axes))
+    return Scatter(out, ZERO, domain, coords, ONE, SUM), tuple(variables(shape)[a] for a in axes)
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if condition.op is not Op.MIN:
+        return [condition]
+    return [part for side in condition.args for part in conjuncts(side)]
+
+
+def required_equal(statement: Statement) -> set[frozenset[Expr]]:
+    """The pairs of extents that are equal wherever the statement means anything."""
+    parts = (part for needed in statement.requires for part in conjuncts(needed.condition))
+    return {frozenset(part.args) for part in parts if part.op is Op.EQ}
 
 
 def row_axes(scatter: Scatter) -> dict[Expr, int]:

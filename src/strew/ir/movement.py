@@ -45,13 +45,16 @@ def broadcast_shapes(*shapes: Shape) -> tuple[Shape, Requirement]:
     return common, Requirement(fits, message, shapes)
 
 
+def stretch_flag(extent: Expr) -> Expr:
+    """0 where an axis of this extent is broadcast, and otherwise 1."""
+    return algebra.cast(algebra.negate(equal(extent, ONE)), INT64)
+
+
 def stretched(source: Buffer, shape: Shape) -> Expr:
     """The source's element at each point of a shape that it broadcasts to."""
     trailing = variables(shape)[len(shape) - source.rank :]
     coords = (
-        var
-        if var.extent is extent
-        else product(var, algebra.cast(algebra.negate(equal(extent, ONE)), INT64))
+        var if var.extent is extent else product(var, stretch_flag(extent))
         for var, extent in zip(trailing, source.shape, strict=True)
     )
     return load(source, coords)

@@ -45,11 +45,21 @@ def _spell(expr: Expr) -> tuple[str, int]:
     if op is Op.SUM:
         return _spell_sum(expr)
     if op is Op.PRODUCT:
-        return " * ".join(show(arg, _ATOM) for arg in sorted(args, key=_reading_order)), _PRODUCT
+        shown = [arg for arg in args if not _is_stretch_flag(arg)]
+        if len(shown) == 1:  # so does broadcasting
+            return _spell(shown[0])
+        return " * ".join(
+            show(arg, _ATOM) for arg in sorted(shown or args, key=_reading_order)
+        ), _PRODUCT
     if op in _INFIX:
         sign, strength = _INFIX[op]
         return f"{show(args[0], strength)} {sign} {show(args[1], strength + 1)}", strength
     return _spell_atom(expr), _ATOM
+
+
+def _is_stretch_flag(expr: Expr) -> bool:
+    test = expr.args[0].args[0] if expr.op is Op.CAST and expr.args[0].op is Op.NOT else expr
+    return test.op is Op.EQ and test.args[1] is ONE and test.is_invariant
 
 
 def _spell_atom(expr: Expr) -> str:
@@ -79,7 +89,7 @@ def _spell_sum(expr: Expr) -> tuple[str, int]:
             term = show(monomial, _PRODUCT) if scale == 1 else f"{scale} * {show(monomial, _ATOM)}"
         sign = "-" if found[monomial] < 0 else "+"
         text += f" {sign} {term}" if text else sign.strip("+") + term
-    return text, _SUM if len(found) > 1 else _PRODUCT
+    return text, _SUM if len(found) > 1 or text.startswith("-") else _PRODUCT
 
 
 def _reading_order(expr: Expr) -> tuple[int, tuple[int, int]]:

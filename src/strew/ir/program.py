@@ -6,10 +6,11 @@ Whoever reads a view reads through it, so that an index is an expression and not
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from strew.ir import algebra, dtypes, host, printer
+from strew.ir import algebra, dtypes, host, printer, strides
 from strew.ir.constants import Constant
 from strew.ir.dtypes import INT64, Array, DType
 from strew.ir.expr import (
@@ -30,7 +31,7 @@ from strew.ir.expr import (
 from strew.ir.facts import element
 from strew.ir.indexing import Write
 from strew.ir.movement import Read
-from strew.ir.statements import Gather, Loop, Positions, Requirement, Scatter, Statement
+from strew.ir.statements import Gather, Loop, Opaque, Positions, Requirement, Scatter, Statement
 
 # An expression is not inlined past this many nodes; the work is split in two instead.
 MAX_EXPRESSION = 600
@@ -40,7 +41,10 @@ _MAX_NESTING = 8
 
 
 class Program:
-    def __init__(self) -> None:
+    def __init__(self, keeps_reshapes: bool = False) -> None:
+        """With `keeps_reshapes`, data is not read through a view that takes a division to undo."""
+        self.keeps_reshapes = keeps_reshapes
+        self.scope: object = None  # of the statements that are added now
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.statements: list[Statement] = []
@@ -53,7 +57,7 @@ class Program:
 
     def emptied(self) -> "Program":
         """A program with the same interface and constants, for a pass to fill."""
-        fresh = Program()
+        fresh = Program(self.keeps_reshapes)
         fresh.inputs, fresh.outputs, fresh.constants = self.inputs, self.outputs, self.constants
         fresh._opened, fresh._serials = self._opened, self._serials
         return fresh
@@ -100,7 +104,7 @@ class Program:
 
     def add(self, statement: Statement) -> None:
         undecided = tuple(r for r in statement.requires if r.condition is not TRUE)
-        statement = replace(statement, requires=undecided)
+        statement = replace(statement, requires=undecided, scope=statement.scope or self.scope)
         if isinstance(statement, Loop):
             statement = statement.rewritten(self.expand)
         if isinstance(statement, Scatter):
@@ -113,6 +117,26 @@ class Program:
     def definition(self, value: Value) -> Gather | None:
         producer = self.producers.get(value)
         return producer if isinstance(producer, Gather) else None
+
+    def users(self) -> dict[Value, set[Statement | None]]:
+        """Who reads each value's data, looking through views. None stands for the caller."""
+        users: dict[Value, set[Statement | None]] = defaultdict(set)
+
+        def use(value: Value, user: Statement | None) -> None:
+            view = self.definition(value)
+            for source in loaded(view.value) if view and is_view(view.value) else [value]:
+                users[source].add(user)
+
+        for output in self.outputs:
+            use(output, None)
+        for statement in reversed(self.statements):
+            if isinstance(statement, Opaque):
+                for operand in statement.operands:
+                    use(operand, statement)
+            elif users[statement.results[0]]:
+                for source in loaded(*statement.expressions):
+                    use(source, statement)
+        return users
 
     def expand(self, expr: Expr, nesting: int = _MAX_NESTING) -> Expr:
         """The expression, reading through every view and constant that it can."""
@@ -183,6 +207,8 @@ class Program:
             return expr
         value = self.inline(gather, expr.args, nesting - 1)
         is_free = is_view(gather.value) or is_view(value)
+        if self.keeps_reshapes and value.op is Op.LOAD and not dtypes.is_integer(value.dtype):
+            is_free &= strides.is_plain(value)
         return value if is_free and value.size <= MAX_EXPRESSION else expr
 
     @staticmethod
@@ -205,7 +231,7 @@ class Program:
 
     def _deduplicated(self, loop: Loop) -> Loop:
         """A repeat of earlier work becomes a view of that work's result."""
-        key: tuple[object, ...] = (loop.out.shape, *loop.expressions)
+        key: tuple[object, ...] = (loop.scope, loop.out.shape, *loop.expressions)
         if isinstance(loop, Scatter):
             key += (loop.domain, loop.reduce.name, loop.include_self)
         elif is_view(loop.value):
@@ -217,27 +243,18 @@ class Program:
 def redefined(loop: Loop, value: Expr) -> Gather:
     """A Gather with this value, in the place of a statement that gives the same result."""
     gather = Gather(loop.out, value, requires=loop.requires)
-    return replace(gather, label=loop.label, operands=loop.operands, origin=loop.origin)
+    return replace(
+        gather, label=loop.label, operands=loop.operands, origin=loop.origin, scope=loop.scope
+    )
 
 
 def _as_table(scatter: Scatter) -> Loop:
     """A write into a shape vector, worked out element by element."""
-    sizes = [*scatter.out.shape, *scatter.extents]
-    if len(sizes) != 2 or any(
-        n.op is not Op.CONST or not 0 < n.payload <= MAX_VECTOR for n in sizes
-    ):
+    if scatter.out.rank != 1 or len(scatter.domain) != 1 or scatter.reduce.combine:
         return scatter
-    if scatter.reduce.combine is not None or not dtypes.is_exact(scatter.out.dtype):
-        return scatter
-    if any(expr.has(Op.LOAD) for expr in scatter.expressions):
-        return scatter
-
-    def listed(expr: Expr, var: Expr) -> list[Expr]:
-        return [algebra.substitute(expr, {var: const(i)}) for i in range(var.extent.payload)]
-
-    elements = listed(scatter.base, *variables(scatter.out.shape))
-    places, values = (listed(expr, *scatter.domain) for expr in (*scatter.coords, scatter.value))
-    if any(place.op is not Op.CONST for place in places):
+    elements = elements_of(scatter.base, *variables(scatter.out.shape))
+    places, values = (elements_of(e, *scatter.domain) for e in (*scatter.coords, scatter.value))
+    if not (elements and places and values) or any(place.op is not Op.CONST for place in places):
         return scatter
     for place, value in zip(places, values, strict=True):
         elements[place.payload] = value
@@ -251,6 +268,18 @@ def table(elements: list[Expr]) -> Expr:
     for position in reversed(range(len(elements) - 1)):
         value = algebra.case(algebra.less(var, const(position + 1)), elements[position], value)
     return value
+
+
+def elements_of(value: Expr, var: Expr) -> list[Expr] | None:
+    """The elements of a short vector, if dimensions alone decide them."""
+    if (
+        var.extent.op is not Op.CONST
+        or not 0 < var.extent.payload <= MAX_VECTOR
+        or value.has(Op.LOAD)
+    ):
+        return None
+    elements = [algebra.substitute(value, {var: const(i)}) for i in range(var.extent.payload)]
+    return elements if all(map(host.is_computable, elements)) else None
 
 
 def is_view(value: Expr) -> bool:

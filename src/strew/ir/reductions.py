@@ -100,4 +100,10 @@ MEAN = Reduction("mean", "mean=", Op.ADD, (*_ORDERED, "complex"), averages=True)
 MIN = Reduction("min", "min=", Op.MIN, _ORDERED)
 MAX = Reduction("max", "max=", Op.MAX, _ORDERED)
 
+
+def combining(op: Op) -> Reduction:
+    """The reduction that only applies this operation."""
+    return next(reduction for reduction in (SUM, PROD, MIN, MAX) if reduction.combine is op)
+
+
 REDUCTIONS = {reduction.name: reduction for reduction in (REPLACE, SUM, PROD, MEAN, MIN, MAX)}

@@ -23,6 +23,7 @@ class Statement:
     operands: tuple[Value, ...] = ()  # the inputs as the front end saw them
     origin: Any = None  # the front end's node, if its own runtime may compute this
     requires: tuple[Requirement, ...] = ()
+    scope: object = None  # the branch or loop body that it is in; others cannot use its result
 
     @property
     def results(self) -> tuple[Value, ...]:

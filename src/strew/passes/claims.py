@@ -1,7 +1,6 @@
 """Decides which work is worth taking from the runtime that would otherwise do it."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 
 from strew.ir import facts
@@ -24,7 +23,7 @@ class Claims:
         self._program = program
         self.claimed: set[Value] = set()
         self.touched: set[Value] = set()
-        users, indices = self._users(), self._scatter_indices()
+        users, indices = program.users(), self._scatter_indices()
         statements = program.statements
         takes_all = not any(isinstance(statement, Opaque) for statement in statements)
         takes_all &= any(isinstance(s, Scatter) or _is_lookup(s) for s in statements)
@@ -73,26 +72,6 @@ class Claims:
             elif isinstance(statement, Gather) and statement.out in found:
                 found.update(loaded(statement.value))
         return found
-
-    def _users(self) -> dict[Value, set[object]]:
-        """Who reads each value's data, looking through views."""
-        users: dict[Value, set[object]] = defaultdict(set)
-
-        def use(value: Value, user: object) -> None:
-            view = self._program.definition(value)
-            for source in loaded(view.value) if view and is_view(view.value) else [value]:
-                users[source].add(user)
-
-        for statement in self._program.statements:
-            if isinstance(statement, Opaque):
-                for operand in statement.operands:
-                    use(operand, statement)
-            elif not (isinstance(statement, Gather) and is_view(statement.value)):
-                for source in loaded(*statement.expressions):
-                    use(source, statement)
-        for output in self._program.outputs:
-            use(output, None)
-        return users
 
 
 def _is_lookup(statement: Statement) -> bool:

@@ -1,5 +1,6 @@
 """Lays each scatter's result out like its neighbours, so that transposes around it cancel."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from strew.ir import algebra, facts, movement
@@ -8,7 +9,10 @@ from strew.ir.program import Program, redefined
 from strew.ir.statements import Gather, Scatter
 
 
-def absorb_transposes(program: Program) -> Program:
+def absorb_transposes(
+    program: Program, accepts: Callable[[Scatter, bool], bool] = lambda *_: True
+) -> Program:
+    """`accepts` is asked about each scatter, and told whether its transposes would all cancel."""
     wanted: dict[object, tuple[int, ...]] = {}
     for statement in reversed(program.statements):
         if isinstance(statement, Gather) and statement.value.op is Op.LOAD:
@@ -23,7 +27,7 @@ def absorb_transposes(program: Program) -> Program:
         scatter = statement.rewritten(result.expand)
         axes = _order_of_base(scatter) or wanted.get(scatter.out, ())
         moving = [axis for axis in axes if scatter.out.shape[axis] is not ONE]
-        if moving == sorted(moving):
+        if moving == sorted(moving) or not accepts(scatter, axes == wanted.get(scatter.out)):
             result.add(scatter)
         else:
             _add_transposed(result, scatter, axes)

@@ -1,5 +1,6 @@
 """Merges "read a part, write into it, write it back" into one write, as in `y[a:b][:, c:d] = v`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from strew.ir import algebra, facts
@@ -8,11 +9,15 @@ from strew.ir.program import Program
 from strew.ir.statements import Scatter
 
 
-def merge_nested_writes(program: Program) -> Program:
+def merge_nested_writes(
+    program: Program, accepts: Callable[[Scatter], object] = lambda _: True
+) -> Program:
+    """`accepts` is asked about each merged write."""
     result = program.emptied()
     for statement in program.statements:
         if isinstance(statement, Scatter):
-            statement = _merged(statement.rewritten(result.expand), result)
+            merged = _merged(statement.rewritten(result.expand), result)
+            statement = merged if accepts(merged) else statement
         result.add(statement)
     return result
 
@@ -46,6 +51,7 @@ def _merged(outer: Scatter, program: Program) -> Scatter:
         base=outer.base,
         coords=coords,
         origin=outer.origin,
+        scope=outer.scope,
         operands=(*outer.operands, *inner.operands),
         requires=(*inner.requires, *outer.requires),
     )

@@ -9,6 +9,7 @@ import onnx_ir
 
 from strew.errors import DTypeError, InputError
 from strew.frontends.onnx.call import label_of
+from strew.frontends.onnx.loading import fed_inputs
 from strew.ir.dtypes import DType
 
 
@@ -83,6 +84,10 @@ class Input:
         if is_python and (np.can_cast(array.dtype, self.dtype, "same_kind") or not array.size):
             return np.array(given, self.dtype)
         return array
+
+
+def inputs_of(model: onnx_ir.Model) -> dict[str, Input]:
+    return {value.name or "": Input(value) for value in fed_inputs(model)}
 
 
 def accept_all(inputs: Mapping[str, Input], feed: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,6 +34,7 @@ _FATAL_ONLY = 4
 # Every supported release takes this opset and this file format, which holds all operators.
 _SAFE_OPSET, _IR_VERSION = 22, 10
 _BAD_INDEX = re.compile(r"out of data bounds|invalid ind(ex|ice)|out of range value", re.IGNORECASE)
+_NO_KERNEL = re.compile(r"not supported with|could not find an implementation", re.IGNORECASE)
 _FAILED_NODE = re.compile(r"running (\S+) node\. Name:'(.*?)' Status Message: (.*)", re.DOTALL)
 _SOURCE_LOCATION = re.compile(r"/\S+\.(?:cc|h):\d+ .*? was false\. ")
 
@@ -83,7 +85,7 @@ def assemble(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelPro
 
 def with_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     opset = next((entry.version for entry in model.opset_import if entry.domain == ""), 0)
-    if opset <= _SAFE_OPSET or opset <= _newest_opset():
+    if takes_opset(opset):
         return model
     try:
         return onnx.version_converter.convert_version(model, _newest_opset())
@@ -93,6 +95,15 @@ def with_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
             f"ONNX Runtime takes opsets up to {_newest_opset()}, and the part of this opset "
             f"{opset} model that it must run cannot be converted: {cause}"
         ) from error
+
+
+def takes_opset(opset: int) -> bool:
+    return opset <= _SAFE_OPSET or opset <= _newest_opset()
+
+
+def lacks_kernel(error: StrewError) -> bool:
+    """Whether ONNX Runtime failed on a valid node, for want of an implementation."""
+    return bool(_NO_KERNEL.search(str(error)))
 
 
 @functools.cache
@@ -151,6 +162,14 @@ class Runner:
             return [_from_value(value) for value in results]
         except ERRORS as error:
             raise _translated(error) from error
+
+
+def set_weights_folder(
+    settings: onnxruntime.SessionOptions, folder: str | os.PathLike[str]
+) -> None:
+    """Where a model that is given as bytes has its external weights."""
+    key = "session.model_external_initializers_file_folder_path"
+    settings.add_session_config_entry(key, os.fspath(folder))
 
 
 def reference(model: ModelSource, threads: int = 1) -> Runner:

@@ -9,6 +9,7 @@ import onnx_ir
 
 from strew.backends.cpu.schedules import Compiler
 from strew.errors import ModelError
+from strew.frontends.onnx import editing
 from strew.frontends.onnx.call import label_of
 from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.loading import load_model, nested_nodes
@@ -27,11 +28,7 @@ from strew.runtime.steps import Binding, KernelStep, Step, bind
 
 
 def read(model: onnx_ir.Model) -> Reader:
-    if model.functions:
-        # Loaded here because few models have functions, and these passes take long to import.
-        from onnx_ir.passes.common import InlinePass
-
-        InlinePass()(model)
+    editing.inline_functions(model)
     return Reader(model, ort.Prober(model.opset_imports))
 
 

@@ -87,8 +87,7 @@ class SegmentStep:
         if not is_alone:
             ort.share_processors(settings)
         if (external := next(external_tensors(reader.model), None)) is not None:
-            key = "session.model_external_initializers_file_folder_path"
-            settings.add_session_config_entry(key, str(external.base_dir))
+            ort.set_weights_folder(settings, external.base_dir)
         self._shared = []  # ONNX Runtime borrows these
         for value in constants:
             onnx_ir.serde.serialize_tensor_into(graph.initializer.add(), reader.tensors[value])

@@ -4,6 +4,8 @@ import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import onnx_ir
+
 from strew.backends.cpu import threads as thread_pool
 from strew.errors import InputError
 from strew.frontends.onnx.loading import ModelSource, load_model
@@ -21,20 +23,18 @@ class Session:
     the process may use.
     """
 
-    def __init__(self, model: ModelSource, threads: int | None = None) -> None:
+    def __init__(self, model: ModelSource | onnx_ir.Model, threads: int | None = None) -> None:
         self.threads = thread_pool.checked_count(threads)
         with forking.gate:
-            weight_bytes = self._load(model)
+            weight_bytes = self._load(
+                model if isinstance(model, onnx_ir.Model) else load_model(model)
+            )
         if weight_bytes > _LARGE_MODEL_BYTES:
             gc.collect()
 
-    def _load(self, source: ModelSource) -> int:
-        model = load_model(source)
+    def _load(self, model: onnx_ir.Model) -> int:
         reader = plan.read(model)
-        declared = [
-            value for value in model.graph.inputs if reader.values[value] in reader.program.inputs
-        ]
-        self.inputs = {value.name or "": interface.Input(value) for value in declared}
+        self.inputs = interface.inputs_of(model)
         self._outputs = [NodeArg.of(value) for value in model.graph.outputs]
         self._positions = {output.name: position for position, output in enumerate(self._outputs)}
         self._plan = plan.Plan(reader, self.threads)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from strew.backends.cpu.kernel import Action, Filler, Kernel, Machine, Nest, release
 from strew.ir import algebra, facts, loops
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, find, load, node, variable, variables
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, find, load, node, variable, variables
 from strew.ir.host import Env
 from strew.ir.polynomial import product, total
 from strew.ir.reductions import COUNT, Accumulator
@@ -33,15 +33,6 @@ def _nest(scatter: Scatter, target: Expr, value: Expr) -> Nest:
         return Nest(scatter.domain, target, value, len(scatter.domain))
     independent = len(scatter.domain) - 1 - tied[-1]
     return Nest(scatter.domain, target, value, independent, product(*scatter.extents[tied[0] :]))
-
-
-def is_single_step(scatter: Scatter) -> bool:
-    """Whether each update can be combined straight into the result."""
-    reduce, dtype = scatter.reduce, scatter.out.dtype
-    if reduce.combine is None or facts.is_injective(scatter):
-        return True
-    stays_exact = [accumulator.dtype for accumulator in reduce.accumulators(dtype)] == [dtype]
-    return stays_exact and scatter.include_self and not reduce.averages
 
 
 class InPlace:
@@ -82,17 +73,16 @@ class Private:
     """
 
     def __init__(self, scatter: Scatter, epilogue: Gather | None, machine: Machine) -> None:
-        self._scatter, self._machine = scatter, machine
+        self._machine = machine
         (self._chunks,) = Buffer("chunks", COUNT.dtype, [None]).shape
         self._scratch: list[tuple[Buffer, Filler, Kernel, Kernel]] = []
-        reduce, every_axis = scatter.reduce, list(range(scatter.out.rank))
-        base = scatter.base if scatter.include_self else None
-        totals = [self._total(a, base, every_axis) for a in reduce.accumulators(scatter.out.dtype)]
+        reduce, base = scatter.reduce, scatter.base if scatter.include_self else None
+        accumulators = reduce.accumulators(scatter.out.dtype)
+        totals = [self._total(scatter, a, base, variables(scatter.out.shape)) for a in accumulators]
         count = ONE
         if reduce.averages or not scatter.include_self:
-            shape, rows = scatter.out.shape, facts.row_axes(scatter)
-            whole = [axis for var, axis in rows.items() if var.extent is shape[axis]]
-            count = self._total(COUNT, None, [axis for axis in every_axis if axis not in whole])
+            counter, place = facts.counter_of(scatter)
+            count = self._total(counter, COUNT, None, place)
         seen = total(count, ONE) if scatter.include_self else count
         value = reduce.finish(totals, seen, scatter.out.dtype)
         if not scatter.include_self:
@@ -109,35 +99,32 @@ class Private:
             actions += whole.bind(sizes) if chunks == 1 else chunked.bind(sizes, chunks)
         return actions + self._finish.bind(sizes) + release(*(entry[0] for entry in self._scratch))
 
-    def _total(self, accumulator: Accumulator, base: Expr | None, axes: list[int]) -> Expr:
-        """Arrange for one accumulator, kept along these axes. Gives its final value."""
-        scatter, combine = self._scatter, accumulator.combine
-        dropped = [c for axis, c in enumerate(scatter.coords) if axis not in axes]
-        order = [var for var in scatter.domain if var not in dropped]
-        kept = [accumulator.lift(scatter.value), *(scatter.coords[axis] for axis in axes)]
-        domain, (value, *coords) = loops.reorder(scatter.domain, kept, order)
-        shape = [scatter.out.shape[axis] for axis in axes]
-        copies = Buffer("copies", accumulator.dtype, [self._chunks, *shape])
+    def _total(
+        self, scatter: Scatter, accumulator: Accumulator, base: Expr | None, here: Shape
+    ) -> Expr:
+        """Arrange for one accumulator. Gives its final value at `here`."""
+        combine, value, domain = (
+            accumulator.combine,
+            accumulator.lift(scatter.value),
+            scatter.domain,
+        )
+        copies = Buffer("copies", accumulator.dtype, [self._chunks, *scatter.out.shape])
         chunk, *place = variables(copies.shape)
         initial = accumulator.identity
         if base is not None:
             moved = dict(zip(variables(scatter.out.shape), place, strict=True))
             first = accumulator.lift(algebra.substitute(base, moved))
             initial = algebra.case(algebra.equal(chunk, ZERO), first, initial)
-        reduced = replace(scatter, domain=domain, coords=tuple(coords))
 
         def update(copy: Expr) -> Nest:
-            target = load(copies, [copy, *coords])
-            return _nest(reduced, target, algebra.apply(combine, target, value))
+            target = load(copies, [copy, *scatter.coords])
+            return _nest(scatter, target, algebra.apply(combine, target, value))
 
         chunked = update(node(Op.TASK, (), COUNT.dtype))
         row = [var.extent for var in domain[len(domain) - chunked.independent :]]
         kernels = (update(ZERO), replace(chunked, grain=product(*row)))
         whole, split = (Kernel(nest, self._machine) for nest in kernels)
         self._scratch.append((copies, Filler(Gather(copies, initial), self._machine), whole, split))
-        here, other = (
-            [variables(scatter.out.shape)[axis] for axis in axes],
-            variable(-1, self._chunks),
-        )
+        other = variable(-1, self._chunks)
         first, later = (load(copies, [copy, *here]) for copy in (ZERO, other))
         return algebra.fold(combine, first, other, ONE, self._chunks, later)

@@ -3,86 +3,17 @@
 Every output element is written once, by one thread, with its updates taken in their own order.
 """
 
-import functools
-from dataclasses import dataclass
-
 from strew.backends.cpu.grouping import PIECE, Column, Form, Grouping
 from strew.backends.cpu.kernel import Action, Filler, Machine, perform, release
-from strew.ir import algebra, facts, loops
+from strew.ir import algebra, facts
 from strew.ir.algebra import cast, floordiv
 from strew.ir.dtypes import INT64
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variable, variables
 from strew.ir.host import Env
 from strew.ir.polynomial import difference, product, total
 from strew.ir.reductions import Accumulator
-from strew.ir.statements import Gather, Scatter
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A scatter seen as whole rows, each sent to the place that a key names."""
-
-    scatter: Scatter
-    axes: dict[Expr, int]  # the variables that run along a row, each with its axis of the result
-
-    @staticmethod
-    def of(scatter: Scatter) -> "Rows":
-        return Rows(scatter, facts.row_axes(scatter))
-
-    @property
-    def update_variables(self) -> Shape:
-        return tuple(var for var in self.scatter.domain if var not in self.axes)
-
-    @property
-    def key_axes(self) -> list[int]:
-        return [axis for axis in range(self.scatter.out.rank) if axis not in self.axes.values()]
-
-    @property
-    def width(self) -> Expr:
-        return product(*(var.extent for var in self.axes))
-
-    @property
-    def is_whole(self) -> Expr:
-        """Whether a row of updates covers a row of the result."""
-        shape = self.scatter.out.shape
-        return algebra.all_of(algebra.equal(var.extent, shape[a]) for var, a in self.axes.items())
-
-    def key(self, coords: Shape) -> Expr:
-        shape = self.scatter.out.shape
-        return algebra.flatten(
-            [coords[a] for a in self.key_axes], [shape[a] for a in self.key_axes]
-        )
-
-    @functools.cached_property
-    def identity(self) -> tuple[Shape, Expr, Expr]:
-        """The updates' extents, their key and the number of rows: the same for the same ids."""
-        extents = tuple(var.extent for var in self.update_variables)
-        rows = product(*(self.scatter.out.shape[axis] for axis in self.key_axes))
-        return extents, self.per_update(self.key(self.scatter.coords)), rows
-
-    def per_update(self, expr: Expr) -> Expr:
-        """An expression that is the same along a row, over the updates' own variables."""
-        return loops.reorder(self.scatter.domain, [expr], self.update_variables)[1][0]
-
-    @functools.cached_property
-    def lookups(self) -> list[Expr]:
-        """The checked indices in the value that pick a row, and are not the destination."""
-        found: dict[Expr, None] = {}
-
-        def visit(expr: Expr) -> None:
-            if expr.op is Op.CHECKED and expr.variables and expr.variables.isdisjoint(self.axes):
-                found[expr] = None
-            elif expr.op is not Op.CASE and expr.has(Op.CHECKED):
-                for arg in expr.args:
-                    visit(arg)
-
-        visit(self.scatter.value)
-        return [index for index in found if self.destination_axis(index) is None]
-
-    def destination_axis(self, index: Expr) -> int | None:
-        """The axis whose coordinate is this very index."""
-        coords = self.scatter.coords
-        return next((axis for axis in self.key_axes if coords[axis] is index), None)
+from strew.ir.rows import Rows
+from strew.ir.statements import Gather
 
 
 class Grouped:

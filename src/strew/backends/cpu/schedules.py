@@ -10,16 +10,17 @@ from typing import Protocol
 import numpy as np
 
 from strew.backends.cpu import direct, threads
-from strew.backends.cpu.grouped import Grouped, Rows
+from strew.backends.cpu.grouped import Grouped
 from strew.backends.cpu.grouping import Grouping
 from strew.backends.cpu.kernel import Action, Filler, Kernel, Machine, Nest, release
 from strew.backends.cpu.memory import Memory
 from strew.ir import algebra, dtypes, facts, host
 from strew.ir.dtypes import DType
-from strew.ir.expr import Buffer, Expr, Op, Shape, const, find, loaded
+from strew.ir.expr import Buffer, Expr, Op, Shape, find, loaded
 from strew.ir.host import Env
 from strew.ir.polynomial import product
-from strew.ir.program import MAX_VECTOR
+from strew.ir.program import elements_of
+from strew.ir.rows import Rows
 from strew.ir.statements import Gather, Loop, Positions
 
 
@@ -73,13 +74,9 @@ class Compiler:
 
 
 def _gather_runner(gather: Gather, spare: frozenset[Buffer], machine: Machine) -> Runner:
-    out, shape = gather.out, gather.out.static_shape
-    if shape is not None and len(shape) == 1 and shape[0] <= MAX_VECTOR:
-        elements = [
-            algebra.substitute(gather.value, {gather.domain[0]: const(i)}) for i in range(shape[0])
-        ]
-        if all(map(host.is_computable, elements)):
-            return _Vector(out, elements)
+    out = gather.out
+    if out.rank == 1 and (elements := elements_of(gather.value, *gather.domain)):
+        return _Vector(out, elements)
     position = algebra.flatten(gather.domain, out.shape)
     reads = find(Op.LOAD, gather.value)
     for donor in loaded(gather.value) if not gather.value.has(Op.CHECKED) else ():
@@ -160,7 +157,7 @@ class _ScatterRunner:
         if self._donor not in spare or self._donor in loaded(*later):
             self._donor = None
         self._is_injective = facts.is_injective(scatter)
-        self._is_single_step = direct.is_single_step(scatter)
+        self._is_single_step = facts.combines_in_place(scatter)
         self._has_rows = scatter.out.rank - 1 in rows.axes.values() or not rows.axes
         extents, _, count = rows.identity
         self._sizes = host.evaluator(

@@ -67,10 +67,13 @@ def infer(
     data: Mapping[str, onnx.TensorProto],
     opsets: Mapping[str, int],
     probe: Probe | None,
+    functions: Sequence[onnx.FunctionProto] = (),
 ) -> Mapping[str, onnx.TypeProto]:
     """The types of as many outputs as can be known for certain."""
     if any(name and name not in types for name in node.input):
         return {}
+    if (node.domain, node.op_type) in {(f.domain, f.name) for f in functions}:
+        return _infer_call(node, types, opsets, functions)
     if not onnx.defs.has(node.op_type, opsets.get(node.domain, 1), node.domain):
         found = {} if probe is None else probe(node, types)
         return {name: without_extents(declared) for name, declared in found.items()}
@@ -90,6 +93,20 @@ def infer(
         elif node.op_type in _RANK_ONLY or rounds_up:
             without_extents(declared)
     return found
+
+
+def _infer_call(
+    node: onnx.NodeProto,
+    types: Mapping[str, onnx.TypeProto],
+    opsets: Mapping[str, int],
+    functions: Sequence[onnx.FunctionProto],
+) -> dict[str, onnx.TypeProto]:
+    make = onnx.helper
+    graph = make.make_graph([node], "call", [make.make_value_info(*t) for t in types.items()], [])
+    imports = [make.make_opsetid(*item) for item in opsets.items()]
+    model = make.make_model(graph, opset_imports=imports, functions=functions)
+    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+    return {value.name: without_extents(value.type) for value in inferred}
 
 
 def without_extents(declared: onnx.TypeProto) -> onnx.TypeProto:

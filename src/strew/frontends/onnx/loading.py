@@ -15,10 +15,13 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 MAX_SUBGRAPH_DEPTH = 24
 
 
-def load_model(source: ModelSource) -> onnx_ir.Model:
-    """A private, sorted copy of the model. External weights stay on disk."""
+def load_model(source: ModelSource, folder: Path | None = None) -> onnx_ir.Model:
+    """A private, sorted copy of the model. External weights stay on disk.
+
+    They lie beside a file, and otherwise in `folder`, by default the working directory.
+    """
     proto = onnx.ModelProto()
-    folder, subject = Path.cwd(), "the model"
+    folder, subject = folder or Path.cwd(), "the model"
     if isinstance(source, onnx.ModelProto):
         proto.CopyFrom(source)
     elif isinstance(source, bytes):
@@ -44,6 +47,11 @@ def load_model(source: ModelSource) -> onnx_ir.Model:
     for tensor in external_tensors(model):
         _attach(tensor, folder)
     return model
+
+
+def fed_inputs(model: onnx_ir.Model) -> list[onnx_ir.Value]:
+    """From IR version 4 on, an initializer that is also an input is only that input's default."""
+    return [v for v in model.graph.inputs if v.const_value is None or model.ir_version >= 4]
 
 
 def subgraphs(node: onnx_ir.Node) -> Iterator[onnx_ir.Graph]:

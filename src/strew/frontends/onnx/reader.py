@@ -9,11 +9,11 @@ import onnx
 import onnx_ir
 
 from strew.errors import ModelError, StrewError, at_node
-from strew.frontends.onnx import inference
+from strew.frontends.onnx import bodies, editing, inference
 from strew.frontends.onnx.call import Call, Lowering, NotDescribed, label_of
 from strew.frontends.onnx.elementwise import ELEMENTWISE, REAL
 from strew.frontends.onnx.indexing import GATHERS, SCATTERS
-from strew.frontends.onnx.loading import captured, nested_nodes
+from strew.frontends.onnx.loading import captured, fed_inputs, subgraphs
 from strew.frontends.onnx.movement import MEASURES, MOVEMENTS
 from strew.ir import dtypes
 from strew.ir.dtypes import Array
@@ -36,10 +36,20 @@ def is_op(node: onnx_ir.Node, op_types: Iterable[str]) -> bool:
 
 
 class Reader:
-    """Reads a model's graph. An If whose condition is known is replaced by its branch."""
+    """Reads a model's graph. An If whose condition is known is replaced by its branch.
 
-    def __init__(self, model: onnx_ir.Model, probe: inference.Probe | None = None) -> None:
-        self.program = Program()
+    With `for_rewriting`, the statements of subgraphs are read too, each before its node's own.
+    """
+
+    def __init__(
+        self,
+        model: onnx_ir.Model,
+        probe: inference.Probe | None = None,
+        for_rewriting: bool = False,
+    ) -> None:
+        self.program = Program(keeps_reshapes=for_rewriting)
+        self._enters_subgraphs, self._loop_depth = for_rewriting, 0
+        self._functions = [onnx_ir.serde.serialize_function(f) for f in model.functions.values()]
         self.values: dict[onnx_ir.Value, Value] = {}
         self.tensors: dict[Value, onnx_ir.TensorProtocol] = {}  # constants, and inputs' defaults
         self.model, self._probe = model, probe
@@ -60,22 +70,55 @@ class Reader:
         }
 
     def _read_graph(self, graph: onnx_ir.Graph) -> None:
-        # From IR version 4 on, an initializer that is also an input is only that input's default.
-        overridable = self.model.ir_version >= 4
-        for declared in graph.inputs:
-            if declared.const_value is None or overridable:
-                value = self._declare(declared, _declared_type(declared), inference.ExtentNames())
-                self.program.inputs.append(value)
-                if declared.const_value is not None:
-                    self.tensors[value] = declared.const_value
+        for declared in fed_inputs(self.model):
+            value = self._declare(declared, _declared_type(declared), inference.ExtentNames())
+            self.program.inputs.append(value)
+            if declared.const_value is not None:
+                self.tensors[value] = declared.const_value
+        self._read_nodes(graph)
+        self.program.outputs = [
+            self._lookup(value, "the graph's outputs") for value in graph.outputs
+        ]
+
+    def _read_nodes(self, graph: onnx_ir.Graph) -> None:
         for declared in graph.initializers.values():
             if declared not in self.values and declared.const_value is not None:
                 self._add_constant(declared, declared.const_value)
         for node in graph:
             self._read_node(node)
-        self.program.outputs = [
-            self._lookup(value, "the graph's outputs") for value in graph.outputs
-        ]
+
+    def _read_body(self, call: Call, graph: onnx_ir.Graph) -> list[Value]:
+        """Read a subgraph, and give its outputs.
+
+        A loop's state is taken to keep its first rank, unless the body says otherwise.
+        """
+        shapes, carried = bodies.inputs_of(call, graph)
+        outer, start = self.program.scope, len(self.program.statements)
+        self._loop_depth += bool(graph.inputs)
+        while True:
+            self.program.scope = object()
+            for declared, known in zip(graph.inputs, shapes, strict=True):
+                if known is None:
+                    self._declare(
+                        declared, _declared_type(declared, False), inference.ExtentNames()
+                    )
+                else:
+                    self._buffer(declared, *known)
+            self._read_nodes(graph)
+            outputs = [self._lookup(value, label_of(call.node)) for value in graph.outputs]
+            changed = [
+                k
+                for k, position in carried.items()
+                if (known := shapes[k])
+                and getattr(outputs[position], "rank", None) != len(known[1])
+            ]
+            if not changed:
+                break
+            del self.program.statements[start:]
+            shapes = [None if k in changed else known for k, known in enumerate(shapes)]
+        self._loop_depth -= bool(graph.inputs)
+        self.program.scope = outer
+        return outputs
 
     def _lookup(self, value: onnx_ir.Value, user: str) -> Value:
         if value not in self.values:
@@ -116,23 +159,25 @@ class Reader:
                 return self._add_constant(node.outputs[0], tensor)
         inputs = [None if value is None else self._lookup(value, label) for value in node.inputs]
         call = Call(node, self.model.opset_imports.get("", 1), inputs, self.program)
-        if is_op(node, ["If"]) and (condition := self._fixed_data(inputs[0])) is not None:
+        # What is known in a loop's body rests on ranks that are confirmed only afterwards.
+        may_splice = is_op(node, ["If"]) and not self._loop_depth
+        if may_splice and (condition := self._fixed_data(inputs[0])) is not None:
             return self._splice(node, "then_branch" if condition.all() else "else_branch")
         mask = inputs[0] if is_op(node, ["NonZero"]) and inputs else None
         if isinstance(mask, Buffer) and mask.rank and dtypes.kind(mask.dtype) in REAL:
             out = self._buffer(node.outputs[0], dtypes.INT64, [const(mask.rank), None])
             return self.program.add_positions(out, mask, label, node)
-        rank = None
+        rank, is_checked = None, node.op_type in INDEXING and node.graph is self.model.graph
         if is_op(node, _LOWERINGS):
             try:
                 return self._add_lowered(call, _LOWERINGS[node.op_type](call))
             except NotDescribed as unknown:
                 rank = unknown.rank
             except StrewError as error:
-                if node.op_type in INDEXING:
+                if is_checked:
                     raise at_node(error, label) from None
             except (TypeError, ValueError) as error:
-                if node.op_type in INDEXING:
+                if is_checked:
                     raise ModelError(f"{label} is malformed: {error}") from error
         # Any other node that breaks its rules is left for the runtime to report.
         return self._add_opaque(call, rank)
@@ -160,6 +205,8 @@ class Reader:
 
     def _add_opaque(self, call: Call, rank: int | None) -> None:
         node, label = call.node, label_of(call.node)
+        inner = list(subgraphs(node)) if self._enters_subgraphs else []
+        results = [result for graph in inner for result in self._read_body(call, graph)]
         used = [value for value in call.inputs if value is not None]
         operands = tuple(dict.fromkeys([*used, *(self._lookup(v, label) for v in captured(node))]))
         names = inference.ExtentNames()
@@ -170,7 +217,9 @@ class Reader:
             if (array := self._fixed_data(operand)) is not None
         }
         proto = onnx_ir.serde.serialize_node(node)
-        inferred = inference.infer(proto, types, data, self.model.opset_imports, self._probe)
+        inferred = inference.infer(
+            proto, types, data, self.model.opset_imports, self._probe, self._functions
+        )
         outputs = []
         for value in filter(lambda output: output.name, node.outputs):
             declared = inferred.get(value.name or "")
@@ -181,6 +230,7 @@ class Reader:
                     declared.tensor_type.elem_type, [None] * rank
                 )
             outputs.append(self._declare(value, declared, names))
+        operands += tuple(results)
         self.program.add(Opaque(tuple(outputs), label=label, operands=operands, origin=node))
 
     def _fixed_data(self, value: Value | None) -> Array | None:
@@ -198,47 +248,13 @@ class Reader:
 
     def _splice(self, node: onnx_ir.Node, name: str) -> None:
         """Put a branch's nodes after its If and drop the If. The walk reads them next."""
-        graph, branch = node.graph, node.attributes[name].as_graph()
-        assert graph is not None
-        results, inner = list(branch.outputs), list(branch)
-        weights = list(branch.initializers.values())
-        branch.outputs.clear()
-        branch.initializers.clear()
-        branch.remove(inner)
-        for value in (*weights, *(output for child in inner for output in child.outputs)):
-            value.name = value.name and self._fresh_name(value.name)
-        for value in weights:
-            assert value.const_value is not None
-            graph.register_initializer(value)
-            self._add_constant(value, value.const_value)
-        links = [onnx_ir.node("Identity", [result]) for result in results]
-        for link, old in zip(links, node.outputs, strict=True):
-            new = link.outputs[0]
-            new.name, new.type, new.shape = old.name, old.type, old.shape
-            onnx_ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
-        graph.insert_after(node, [*inner, *links])
-        detach(node)
-
-    def _fresh_name(self, name: str) -> str:
-        while name in self._taken_names:
-            name += "_"
-        self._taken_names.add(name)
-        return name
+        for weight in editing.splice(node, name, self._taken_names):
+            assert weight.const_value is not None
+            self._add_constant(weight, weight.const_value)
 
     @functools.cached_property
     def _taken_names(self) -> set[str | None]:
-        graphs = list(self.model.graphs())
-        values = [v for g in graphs for v in (*g.inputs, *g.initializers.values())]
-        return {v.name for v in (*values, *(out for g in graphs for n in g for out in n.outputs))}
-
-
-def detach(node: onnx_ir.Node) -> None:
-    """Remove a node, so that neither it nor its subgraphs count as users of any value."""
-    assert node.graph is not None
-    for part in (node, *nested_nodes(node)):
-        for position in range(len(part.inputs)):
-            part.replace_input_with(position, None)
-    node.graph.remove(node)
+        return editing.value_names(self.model)
 
 
 def _declared_type(value: onnx_ir.Value, with_shape: bool = True) -> onnx.TypeProto | None:

@@ -1,0 +1,1 @@
+"""Emits statements as standard ONNX operators."""

@@ -1,0 +1,199 @@
+"""Adds nodes to a model at its own opset. A node that was added before is used again."""
+
+import contextlib
+import itertools
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir
+from onnx_ir import Value
+
+from strew.ir import dtypes
+from strew.ir.dtypes import FLOAT32, INT32, INT64, DType
+
+# The first opset in which Slice, Range and TopK take their arguments as tensors.
+MIN_OPSET = 11
+PREFIX = "strew_"
+
+T = TypeVar("T")
+Operand = Value | int | Sequence[int]  # plain integers become int64 constants
+
+
+def computing_type(dtype: DType) -> DType:
+    """A type that holds every value of `dtype`, and that runtimes have arithmetic for."""
+    if dtypes.is_half(dtype):
+        return FLOAT32
+    if dtypes.is_exact(dtype) and dtype not in (INT32, dtypes.UINT64):
+        return INT32 if dtype.itemsize < 4 else INT64
+    return dtype
+
+
+class Builder:
+    def __init__(self, model: onnx_ir.Model, taken_names: set[str | None]) -> None:
+        self.opset: int = model.opset_imports.get("", 1)
+        self.made: set[onnx_ir.Node] = set()
+        self._main, self._taken, self._serials = model.graph, taken_names, itertools.count()
+        self._constants: dict[Hashable, Value] = {}
+        self._memos: dict[onnx_ir.Graph, dict[Hashable, Any]] = defaultdict(dict)
+        self._memo: ChainMap[Hashable, Any] = ChainMap()
+        self._place: Callable[[onnx_ir.Node], None] = model.graph.append
+
+    def move_before(self, node: onnx_ir.Node) -> None:
+        """Add the next nodes here. Sort the graph at the end, since nodes are shared."""
+        graph = node.graph
+        assert graph is not None
+        self._place = lambda new: graph.insert_before(node, new)
+        self._memo = ChainMap(self._memos[graph])
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave for this key before, if that is visible from here."""
+        if key not in self._memo:
+            self._memo[key] = make()
+        found: T = self._memo[key]
+        return found
+
+    def __call__(self, op: str, *inputs: Operand, **attributes: Any) -> Value:
+        return self.several(op, 1, *inputs, **attributes)[0]
+
+    def several(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> Sequence[Value]:
+        values = [x if isinstance(x, Value) else self.constant(x) for x in inputs]
+
+        def make() -> Sequence[Value]:
+            outputs = [Value(name=self._name(op)) for _ in range(count)]
+            node = onnx_ir.node(op, values, attributes, outputs=outputs, name=outputs[0].name)
+            self._place(node)
+            self.made.add(node)
+            return outputs
+
+        return self.once((op, *values, *attributes.items()), make)
+
+    def constant(self, value: Any, dtype: DType = INT64) -> Value:
+        array = np.asarray(value, dtype)
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._constants:
+            tensor = onnx_ir.Tensor(array, name=self._name("const"))
+            known = {"type": onnx_ir.TensorType(tensor.dtype), "shape": tensor.shape}
+            self._constants[key] = Value(name=tensor.name, const_value=tensor, **known)  # type: ignore[arg-type]
+            self._main.register_initializer(self._constants[key])
+        return self._constants[key]
+
+    def _name(self, stem: str) -> str:
+        names = (f"{PREFIX}{stem}_{serial}" for serial in self._serials)
+        return next(name for name in names if name not in self._taken)
+
+    def cast(self, value: Value, source: DType, target: DType) -> Value:
+        if source == target:
+            return value
+        return self("Cast", value, to=int(onnx_ir.DataType.from_numpy(target)))
+
+    def along(self, op: str, value: Value, axes: Sequence[int], **attributes: Any) -> Value:
+        """An operator whose axes were an attribute in older opsets."""
+        if self.opset >= (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+            return self(op, value, list(axes), **attributes)
+        return self(op, value, axes=tuple(axes), **attributes)
+
+    def unsqueeze(self, value: Value, *axes: int) -> Value:
+        return self.along("Unsqueeze", value, axes) if axes else value
+
+    def squeeze(self, value: Value, *axes: int) -> Value:
+        return self.along("Squeeze", value, axes) if axes else value
+
+    def transpose(self, value: Value, axes: Sequence[int]) -> Value:
+        return value if list(axes) == sorted(axes) else self("Transpose", value, perm=tuple(axes))
+
+    def concat(self, parts: Sequence[Operand], axis: int = 0) -> Value:
+        if len(parts) == 1 and isinstance(parts[0], Value):
+            return parts[0]
+        return self("Concat", *parts, axis=axis)
+
+    def reshape(self, value: Value, shape: Operand) -> Value:
+        is_fixed = not isinstance(shape, Value) or shape.const_value is not None
+        fixed = (
+            shape.const_value.numpy() if isinstance(shape, Value) and shape.const_value else shape
+        )
+        may_be_zero = not is_fixed or not np.all(np.asarray(fixed))
+        literal = {"allowzero": 1} if may_be_zero and self.opset >= 14 else {}
+        return self("Reshape", value, shape, **literal)
+
+    def where(
+        self, condition: Value, then: Operand, otherwise: Operand, dtype: DType = INT64
+    ) -> Value:
+        wide = computing_type(dtype) if dtype != dtypes.UINT64 else INT64
+        sides = (
+            self.cast(x, dtype, wide) if isinstance(x, Value) else x for x in (then, otherwise)
+        )
+        return self.cast(self("Where", condition, *sides), wide, dtype)
+
+    def extreme(self, op: str, left: Operand, right: Operand) -> Value:
+        """Min or Max of integers."""
+        if self.opset >= 12:
+            return self(op, left, right)
+        return self("Where", self("Less" if op == "Min" else "Greater", left, right), left, right)
+
+    def length(self, value: Value, axis: int = 0) -> Value:
+        """One extent, as a vector of one element. All scalars that meet shapes have that form."""
+        return self("Gather", self("Shape", value), [axis])
+
+    def count_to(self, stop: Value) -> Value:
+        if stop.const_value is not None:
+            return self("Range", 0, int(stop.const_value.numpy().item()), 1)
+        return self("Range", 0, self.squeeze(stop, 0), 1)
+
+    def slice(
+        self, value: Value, start: Operand, stop: Operand = (dtypes.INT64_MAX,), axis: int = 0
+    ) -> Value:
+        return self("Slice", value, start, stop, [axis])
+
+    def branch(
+        self,
+        condition: Value | bool,
+        then: Callable[[], Sequence[Value]],
+        otherwise: Callable[[], Sequence[Value]],
+    ) -> Sequence[Value]:
+        """Whatever a side builds is computed only when that side is taken."""
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        sides = [self._subgraph([], make) for make in (then, otherwise)]
+        count = len(sides[0].outputs)
+        return self.several("If", count, condition, then_branch=sides[0], else_branch=sides[1])
+
+    def repeat(
+        self,
+        condition: Value,
+        state: Sequence[tuple[Value, DType]],
+        step: Callable[..., Sequence[Value]],
+    ) -> Sequence[Value]:
+        """While the condition holds, `condition, *state = step(*state)`."""
+        types = [INT64, dtypes.BOOL, *(dtype for _, dtype in state)]
+        inputs = [
+            Value(name=self._name("state"), type=onnx_ir.TensorType(onnx_ir.DataType.from_numpy(t)))
+            for t in types
+        ]
+        inputs[0].shape = inputs[1].shape = onnx_ir.Shape([])
+        body = self._subgraph(inputs, lambda: step(*inputs[2:]))
+        initial = (value for value, _ in state)
+        return self.several("Loop", len(state), dtypes.INT64_MAX, condition, *initial, body=body)
+
+    def _subgraph(self, inputs: list[Value], make: Callable[[], Sequence[Value]]) -> onnx_ir.Graph:
+        graph = onnx_ir.Graph(inputs, [], nodes=[], name=self._name("graph"))
+        with self._inside(graph):
+            for result in make():
+                while (
+                    result.producer() is None
+                    or result.graph is not graph
+                    or result in graph.outputs
+                ):
+                    result = self("Identity", result)
+                graph.outputs.append(result)
+        return graph
+
+    @contextlib.contextmanager
+    def _inside(self, graph: onnx_ir.Graph) -> Iterator[None]:
+        saved = self._place, self._memo
+        self._place, self._memo = graph.append, self._memo.new_child()
+        try:
+            yield
+        finally:
+            self._place, self._memo = saved

@@ -1,0 +1,188 @@
+"""Row reductions with repeated ids, in a form that is fast and cannot race.
+
+The ids are sorted once, for every layer that uses them, and each group is cut into chunks a little
+longer than the average group. One Gather and one Reduce then do nearly all of the work. A group's
+first chunk is written as a whole row, and these rows are distinct. Further chunks, of which there
+is at most one for each chunk's length of updates, go through ScatterElements.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from onnx_ir import Value
+
+from strew.backends.onnx.builder import Builder
+from strew.backends.onnx.expressions import Emitter
+from strew.backends.onnx.rows import Table, as_elements, on_whole_rows
+from strew.ir import algebra, dtypes, facts
+from strew.ir.expr import ONE, Expr, Op, Shape, const, variable
+from strew.ir.polynomial import product
+from strew.ir.program import Program
+from strew.ir.rows import Rows
+from strew.ir.statements import Scatter
+
+# A sort costs about as much for each id as ScatterElements does for this many elements.
+_MIN_SHARED_WIDTH = 32
+MIN_WIDTH = 8
+_MIN_ELEMENTS = 1 << 16
+_MIN_UPDATES = 64
+
+_OPERATORS = {Op.ADD: ("Add", "ReduceSum"), Op.MUL: ("Mul", "ReduceProd")}
+_OPERATORS |= {Op.MIN: ("Min", "ReduceMin"), Op.MAX: ("Max", "ReduceMax")}
+
+
+class _Chunks(NamedTuple):
+    members: Value  # [chunks, length]: updates by position, padded with their count
+    first_ids: Value  # of the leading chunks, one for each group
+    other_ids: Value
+
+
+def as_chunks(emit: Emitter, scatter: Scatter, program: Program, shared_width: Expr) -> Value:
+    """`shared_width` is that of all the rows that are sent by these ids."""
+    fused = replace(scatter, value=_with_lookups(scatter, program))
+    return on_whole_rows(emit, fused, functools.partial(_choose, shared_width=shared_width))
+
+
+def _with_lookups(scatter: Scatter, program: Program) -> Expr:
+    """The value with a gather of rows, and a weight on it, inlined: then no messages are stored."""
+    row = facts.row_axes(scatter)
+
+    def opened(value: Expr, may_weigh: bool) -> Expr:
+        gather = program.definition(value.payload) if value.op is Op.LOAD else None
+        if gather is None or not value.variables.issuperset(v for v in row if v.extent is not ONE):
+            return value
+        inner = program.inline(gather, value.args)
+        if _lookup_axis(inner, tuple(row)) is not None:
+            return inner
+        if may_weigh and inner.op is Op.MUL:
+            factors = [opened(factor, False) for factor in inner.args]
+            return algebra.mul(*factors) if factors != list(inner.args) else value
+        return value
+
+    return opened(scatter.value, scatter.reduce.combine is Op.ADD)
+
+
+def _lookup_axis(value: Expr, row: Shape) -> int | None:
+    """The one axis on which a load picks its row by an index, if it is that kind of load."""
+    if value.op is not Op.LOAD:
+        return None
+    picked = [axis for axis, coord in enumerate(value.args) if not coord.variables <= set(row)]
+    if len(picked) != 1 or not value.args[picked[0]].variables.isdisjoint(row):
+        return None
+    others = (*value.args[: picked[0]], *value.args[picked[0] + 1 :])
+    is_lookup = value.args[picked[0]].has(Op.LOAD) and not any(
+        c.has(Op.LOAD, Op.CHECKED) for c in others
+    )
+    return picked[0] if is_lookup else None
+
+
+def pays(rows: Rows, shared_width: Expr) -> Expr:
+    """Whether there is enough work for the sort to pay."""
+    count = product(*(var.extent for var in rows.update_variables))
+    sizes = (product(count, shared_width), count, shared_width)
+    least = (_MIN_ELEMENTS, _MIN_UPDATES, _MIN_SHARED_WIDTH)
+    return algebra.all_of(
+        algebra.less(const(n - 1), size) for n, size in zip(least, sizes, strict=True)
+    )
+
+
+def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr) -> Value:
+    table, build = Table(emit, scatter), emit.build
+    is_large = emit.condition(pays(table.rows, shared_width))
+
+    def unused() -> list[Value]:
+        return [build.constant(np.zeros(shape, int)) for shape in ((0, 0), (0,), (0,))]
+
+    def plan() -> Sequence[Value]:
+        return build.branch(is_large, lambda: _plan(build, table.ids()), unused)
+
+    chunks = _Chunks(*build.once(("chunks", table.rows.identity, is_large), plan))
+    is_fast = is_large
+    if scatter.reduce.combine in (Op.MIN, Op.MAX):
+        # What a NaN does to ReduceMax depends on where it lies, so it goes the plain way.
+        axis = _lookup_axis(scatter.value, table.row)
+        seen = table.updates() if axis is None else emit.value_of(scatter.value.payload)
+        is_fast = build("Not", build("IsNaN", build("ReduceSum", seen, keepdims=0)))
+        is_fast = is_fast if is_large is True else build("And", is_large, is_fast)
+    return build.branch(
+        is_fast, lambda: [_reduce(table, chunks)], lambda: [as_elements(emit, scatter)]
+    )[0]
+
+
+def sort(build: Builder, keys: Value) -> Sequence[Value]:
+    """The keys in order, and their positions. ONNX has equal keys keep their order."""
+    return build.several("TopK", 2, keys, build("Shape", keys), largest=0)
+
+
+def _plan(build: Builder, ids: Value) -> _Chunks:
+    def where(mask: Value) -> Value:
+        return build.squeeze(build("NonZero", mask), 0)
+
+    def at(vector: Value, positions: Value) -> Value:
+        return build("GatherElements", vector, positions)
+
+    count = build("Shape", ids)
+    ids, order = sort(build, ids)
+    is_start = build("Greater", ids, build.concat([[-1], build.slice(ids, [0], [-1])]))
+    starts = where(is_start)
+    stops = build.concat([build.slice(starts, [1]), count])
+    longest = build("ReduceMax", build("Sub", stops, starts))
+    usual = build(
+        "Add", build("Div", build("Mul", count, 5), build("Mul", build("Shape", starts), 4)), 2
+    )
+    length = build("Min", longest, usual)
+    group = build("Sub", build("CumSum", build.cast(is_start, dtypes.BOOL, dtypes.INT64), 0), 1)
+    rank = build("Sub", build.count_to(count), at(starts, group))
+    others = where(build("Xor", build("Equal", build("Mod", rank, length), 0), is_start))
+    firsts = build.unsqueeze(build.concat([starts, others]), 1)
+    ends = build.unsqueeze(build.concat([stops, at(stops, at(group, others))]), 1)
+    places = build("Add", firsts, build.count_to(length))
+    places = build("Where", build("Less", places, ends), places, count)
+    members = build("Gather", build.concat([order, count]), places)
+    return _Chunks(members, at(ids, starts), at(ids, others))
+
+
+def _reduce(table: Table, chunks: _Chunks) -> Value:
+    build, scatter = table.emit.build, table.scatter
+    (accumulator,) = scatter.reduce.accumulators(scatter.out.dtype)
+    combine, reduce = _OPERATORS[accumulator.combine]
+    is_weighted = scatter.value.op is Op.MUL and accumulator.combine is Op.ADD
+    factors = scatter.value.args if is_weighted else (scatter.value,)
+    padding = const(0, scatter.out.dtype) if is_weighted else accumulator.identity
+    members = [_members(table, factor, padding, chunks) for factor in factors]
+    reduced = build.along(
+        reduce, build("Mul", *members) if is_weighted else members[0], [1], keepdims=0
+    )
+    base, groups = table.base(), build("Shape", chunks.first_ids)
+    is_fill = scatter.base.op is Op.CONST
+    before = (
+        table.emit.broadcastable(scatter.base, ())
+        if is_fill
+        else build("Gather", base, chunks.first_ids)
+    )
+    firsts = build(combine, before, build.slice(reduced, [0], groups))
+    written = table.write_rows(base, chunks.first_ids, firsts)
+    return table.result(
+        table.write_elements(written, chunks.other_ids, build.slice(reduced, groups))
+    )
+
+
+def _members(table: Table, value: Expr, padding: Expr, chunks: _Chunks) -> Value:
+    """A factor of the value as [chunks, length, *row], with extent 1 where it does not vary."""
+    emit, build = table.emit, table.emit.build
+    is_factor = value is not table.scatter.value
+    row = tuple(
+        variable(-5 - k, ONE) if is_factor and var not in value.variables else var
+        for k, var in enumerate(table.row)
+    )
+    axis, members = _lookup_axis(value, table.row), chunks.members
+    if axis is None:
+        rows = table.updates(value, row)
+    else:
+        whole, var = emit.table_of(value, axis)
+        rows, picks = emit.tensor(whole, (var, *row)), table.updates(value.args[axis], ())
+        members = build("Gather", build.concat([picks, emit.number(var.extent)]), members)
+    return build("Gather", build.concat([rows, table.row_of(padding, row)]), members)

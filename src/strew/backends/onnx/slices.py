@@ -1,0 +1,37 @@
+"""The arguments of a Slice that selects a span, as constants wherever constants can say it."""
+
+from collections.abc import Iterator
+
+from strew.ir import algebra, bounds, movement, polynomial
+from strew.ir.dtypes import INT64, INT64_MAX
+from strew.ir.expr import ONE, ZERO, Expr, Op, const, walk
+from strew.ir.movement import Span
+from strew.ir.polynomial import product, total
+
+_MAX_CANDIDATES = 12
+
+
+def slice_bounds(span: Span, extent: Expr) -> tuple[Expr, Expr]:
+    """`start` and `stop`. Slice clamps and wraps, so `[-7:]` needs no arithmetic on the extent."""
+    for start in _candidates(span.start):
+        if bounds.same(movement.slice_span(extent, start, start, span.step).start, span.start):
+            for stop in _candidates(total(span.start, product(span.step, span.count)), span.count):
+                if bounds.same(
+                    movement.slice_span(extent, start, stop, span.step).count, span.count
+                ):
+                    return start, stop
+    start = algebra.maximum(span.start, ZERO)
+    stop = total(start, product(span.step, span.count))
+    if bounds.below(ZERO, span.step):
+        return start, const(INT64_MAX) if bounds.at_most(extent, stop) else stop
+    # Going backward, a stop of -1 would mean the last element.
+    return start, algebra.where(algebra.less(stop, ZERO), const(-INT64_MAX), stop)
+
+
+def _candidates(bound: Expr, *others: Expr) -> Iterator[Expr]:
+    numbers = [polynomial.terms(bound).get(ONE, 0), INT64_MAX, -INT64_MAX]
+    for part in reversed(list(walk(bound, *others))):
+        if part.dtype == INT64 and part.op in (Op.CONST, Op.SUM):
+            number = polynomial.terms(part).get(ONE, 0)
+            numbers += [number, -number]
+    return map(const, list(dict.fromkeys(numbers))[:_MAX_CANDIDATES])

@@ -1,0 +1,77 @@
+"""`strew optimize`, `strew explain` and `strew verify`"""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import click
+
+from strew.backends.onnx.targets import TARGETS
+from strew.commands import arrays, display
+from strew.errors import MismatchError
+from strew.frontends.onnx.loading import load_model
+from strew.optimizer import api, verification
+from strew.optimizer.report import Report
+from strew.runtime import interface
+
+_MAX_LOOP_LENGTH = 240
+
+
+def optimize_model(
+    model: Path, out: Path, inputs: Path | None, target: str, verify: bool, as_json: bool
+) -> None:
+    try:
+        optimized = api.optimize(model, _feed(model, inputs), target, verify)
+    except MismatchError as error:
+        raise click.ClickException(f"{error}. Nothing was written.") from error
+    optimized.save(out)
+    report = optimized.report
+    show_report(report, as_json)
+    if not as_json:
+        display.say(report.verification.detail, "" if report.verification.verified else "yellow")
+        display.say(f"Wrote {out}")
+    if report.remaining and not TARGETS[target].has_scatters:
+        names = ", ".join(f"{scatter.operator} {scatter.node!r}" for scatter in report.remaining)
+        raise click.ClickException(f"these scatters remain in {out}: {names}")
+
+
+def explain_model(model: Path, target: str, as_json: bool) -> None:
+    show_report(api.optimize(model, target=target, verify=False).report, as_json)
+
+
+def verify_models(a: Path, b: Path, inputs: Path | None) -> None:
+    load_model(b)  # so that an error names the file
+    subjects = (api.subject(str(path), path) for path in (a, b))
+    result = verification.verify(next(subjects), next(subjects), _feed(a, inputs), False)
+    if not result.verified:
+        raise click.ClickException(result.detail)
+    display.say(result.detail)
+
+
+def _feed(model: Path, inputs: Path | None) -> dict[str, Any] | None:
+    return (
+        None if inputs is None else arrays.read_feed(inputs, interface.inputs_of(load_model(model)))
+    )
+
+
+def show_report(report: Report, as_json: bool = False) -> None:
+    if as_json:
+        click.echo(json.dumps(report.to_dict(), indent=2))
+        return
+    if not report.scatters:
+        display.say("The model has no scatter.")
+        return
+    rows = (
+        (f"{s.operator} {s.node}", textwrap.shorten(s.loop, _MAX_LOOP_LENGTH), s.action)
+        for s in report.scatters
+    )
+    display.show_table(["scatter", "means", "outcome"], rows, spaced=True)
+    before, after = report.operators_before, report.operators_after
+    counts = [(op, before.get(op, 0), after.get(op, 0)) for op in sorted({*before, *after})]
+    counts = [row for row in counts if row[1] != row[2]]
+    counts.append(("all nodes", sum(before.values()), sum(after.values())))
+    display.show_table(["operator", "before", "after"], (list(map(str, row)) for row in counts))
+    for scatter in report.scatters:
+        for warning in scatter.warnings:
+            display.say(f"Warning: {scatter.operator} {scatter.node!r}: {warning}", "yellow")

@@ -1,0 +1,89 @@
+"""Changes to an ONNX graph that need no analysis."""
+
+from collections.abc import Callable
+
+import onnx_ir
+
+from strew.frontends.onnx.loading import nested_nodes, subgraphs
+
+
+def value_names(model: onnx_ir.Model) -> set[str | None]:
+    """The names of all values and nodes, in every subgraph."""
+    graphs = list(model.graphs())
+    values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
+    nodes = [node for graph in graphs for node in graph]
+    values += [output for node in nodes for output in node.outputs]
+    return {value.name for value in values} | {node.name for node in nodes}
+
+
+def inline_functions(
+    model: onnx_ir.Model, criteria: Callable[[onnx_ir.Function], bool] | None = None
+) -> None:
+    if model.functions:
+        # Loaded here because few models have functions, and these passes take long to import.
+        from onnx_ir.passes.common import InlinePass
+
+        InlinePass(criteria)(model)
+
+
+def splice(node: onnx_ir.Node, name: str, taken: set[str | None]) -> list[onnx_ir.Value]:
+    """Put one branch of an If in its place. Gives the initializers that came with the branch."""
+    graph, branch = node.graph, node.attributes[name].as_graph()
+    assert graph is not None
+    results, inner, weights = list(branch.outputs), list(branch), list(branch.initializers.values())
+    branch.outputs.clear()
+    branch.initializers.clear()
+    branch.remove(inner)
+    for value in (*weights, *(output for child in inner for output in child.outputs)):
+        while value.name and value.name in taken:  # a sibling branch may use the same name
+            value.name += "_"
+        taken.add(value.name)
+    names = {sibling.name for sibling in graph}
+    for child in inner:
+        while child.name and child.name in names:
+            child.name += "_"
+    for weight in weights:
+        graph.register_initializer(weight)
+    links = [onnx_ir.node("Identity", [result]) for result in results]
+    for link, old in zip(links, node.outputs, strict=True):
+        take_place(link.outputs[0], old)
+    graph.insert_after(node, [*inner, *links])
+    for link in links:
+        link.name = None
+    detach(node)
+    return weights
+
+
+def take_place(new: onnx_ir.Value, old: onnx_ir.Value) -> None:
+    """Give a value the name, the declarations and the uses of one that is going away."""
+    new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    onnx_ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+
+
+def detach(node: onnx_ir.Node) -> None:
+    """Remove a node, so that neither it nor its subgraphs count as users of any value."""
+    assert node.graph is not None
+    for part in (node, *nested_nodes(node)):
+        for position in range(len(part.inputs)):
+            part.replace_input_with(position, None)
+    node.graph.remove(node)
+
+
+def is_used(value: onnx_ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def remove_if_dead(node: onnx_ir.Node) -> None:
+    if node.graph is not None and not any(map(is_used, node.outputs)):
+        detach(node)
+
+
+def remove_dead(graph: onnx_ir.Graph) -> None:
+    for node in reversed(graph):
+        for inner in subgraphs(node):
+            remove_dead(inner)
+        remove_if_dead(node)
+    for name, weight in list(graph.initializers.items()):
+        if not is_used(weight) and not weight.is_graph_input():
+            del graph.initializers[name]

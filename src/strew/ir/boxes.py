@@ -1,0 +1,92 @@
+"""Slice writes: scatters whose updates fill a box, with a start, step and count on each axis."""
+
+from dataclasses import dataclass
+
+from strew.ir import algebra, bounds, polynomial
+from strew.ir.expr import ONE, ZERO, Expr, Op, Shape, const, variable, variables
+from strew.ir.movement import Span
+from strew.ir.polynomial import difference, product, total
+from strew.ir.statements import Scatter
+
+
+@dataclass(frozen=True)
+class Box:
+    spans: tuple[Span, ...]  # each with a positive step
+    value: Expr  # what the box holds afterwards, over the variables of its shape
+    fits: Expr  # whether it lies inside the result. If not, the scatter raises.
+
+    @property
+    def domain(self) -> Shape:
+        return variables(span.count for span in self.spans)
+
+
+def end_of(span: Span) -> Expr:
+    """Just past the last element, if there is one."""
+    return total(span.start, product(span.step, difference(span.count, ONE)), ONE)
+
+
+def box_of(scatter: Scatter) -> Box | None:
+    found = [_unchecked(coord) for coord in scatter.coords]
+    coords = [coord for coord in found if coord is not None]
+    moving = [var for coord in coords for var in coord.variables]
+    if len(coords) < len(found) or any(len(coord.variables) > 1 for coord in coords):
+        return None
+    if len(moving) > len(set(moving)) or any(
+        v not in moving and v.extent is not ONE for v in scatter.domain
+    ):
+        return None
+    spans, fits, images = [], [], dict.fromkeys(scatter.domain, ZERO)
+    for axis, (coord, extent) in enumerate(zip(coords, scatter.out.shape, strict=True)):
+        start, step, count = coord, ONE, ONE
+        for var in coord.variables:
+            slope = polynomial.slope(coord, var)
+            if slope is None or slope.op is not Op.CONST:
+                return None
+            step, count = const(abs(slope.payload)), var.extent
+            last, own = difference(count, ONE), variable(axis, count)
+            start = algebra.substitute(coord, {var: ZERO if slope.payload > 0 else last})
+            images[var] = own if slope.payload > 0 else difference(last, own)
+        if coord is not scatter.coords[axis]:
+            inside = (
+                algebra.less_equal(ZERO, start),
+                algebra.less_equal(end_of(Span(start, step, count)), extent),
+            )
+            fits.append(algebra.any_of([algebra.all_of(inside), algebra.equal(count, ZERO)]))
+        if not bounds.below(ZERO, count):  # where an empty span starts, nothing was proved
+            start = algebra.minimum(algebra.maximum(start, ZERO), extent)
+        spans.append(Span(start, ONE if count is ONE else step, count))
+    before = algebra.substitute(
+        scatter.base, dict(zip(variables(scatter.out.shape), coords, strict=True))
+    )
+    merged = scatter.reduce.of(*([before] if scatter.include_self else []), scatter.value)
+    return Box(tuple(spans), algebra.substitute(merged, images), algebra.all_of(fits))
+
+
+def _unchecked(coord: Expr) -> Expr | None:
+    """The coordinate, given that it does not raise. None if it is data, or wraps midway."""
+    if coord.has(Op.LOAD):
+        return None
+    if coord.op is not Op.CHECKED:
+        return None if coord.has(Op.CHECKED) else coord
+    index, extent = coord.args
+    is_negative = algebra.less(index, ZERO)
+    if not is_negative.is_invariant or index.has(Op.CHECKED):
+        return None
+    return total(index, algebra.where(is_negative, extent, ZERO))
+
+
+def misses(span: Span, coord: Expr) -> bool:
+    """Whether a coordinate is never one of the span's."""
+    if bounds.below(coord, span.start) or bounds.at_most(end_of(span), coord):
+        return True
+    phase = algebra.mod(difference(coord, span.start), span.step)
+    return phase.op is Op.CONST and phase is not ZERO
+
+
+def place_in(span: Span, coord: Expr) -> Expr | None:
+    """Which of the span's elements a coordinate is, if it always is one."""
+    offset = difference(coord, span.start)
+    place = algebra.floordiv(offset, span.step)
+    return (
+        place if product(place, span.step) is offset and bounds.within(place, span.count) else None
+    )

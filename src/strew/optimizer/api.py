@@ -1,0 +1,87 @@
+"""`strew.optimize`"""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir
+
+from strew.backends.onnx.targets import Target, target_named
+from strew.frontends.onnx.indexing import SCATTERS
+from strew.frontends.onnx.loading import ModelSource, load_model
+from strew.optimizer import saving, suspects, verification
+from strew.optimizer.report import Report, ScatterReport, Verification, count_operators
+from strew.optimizer.verification import Subject
+from strew.rewriting import rewriter
+from strew.runtime import ort
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """`model` refers to any external weights where the original has them; `save` copies them."""
+
+    model: onnx.ModelProto
+    report: Report
+    _folder: Path
+    _source: Path | None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model atomically. The path may be the original's."""
+        saving.save(self.model, self._folder, self._source, Path(path))
+
+
+def optimize(
+    model: ModelSource,
+    inputs: Mapping[str, Any] | None = None,
+    target: str = "onnxruntime",
+    verify: bool = True,
+) -> Optimized:
+    """Standard ONNX without the needless scatters, and with the racy ones repaired.
+
+    With `verify`, the result is compared with the original on `inputs` and on made-up ones, and a
+    difference raises `MismatchError`.
+    """
+    chosen, graph = target_named(target), load_model(model)
+    source = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+    folder = Path.cwd() if source is None else source.parent
+    before = count_operators(graph)
+    scatters = _rewrite(graph, chosen)
+    proto = onnx_ir.serde.serialize_model(graph)
+    checked = Verification(False, "Not verified: verification was turned off.")
+    if verify:
+        result = Subject("the result", proto.SerializeToString(), folder)
+        checked = verification.verify(subject("the original", model), result, inputs, True)
+    report = Report(target, scatters, before, count_operators(graph), checked)
+    return Optimized(proto, report, folder, source)
+
+
+def subject(name: str, model: ModelSource) -> Subject:
+    if isinstance(model, bytes | onnx.ModelProto):
+        return Subject(
+            name, model if isinstance(model, bytes) else model.SerializeToString(), Path.cwd()
+        )
+    return Subject(name, Path(model).read_bytes(), Path(model).absolute().parent)
+
+
+def _rewrite(model: onnx_ir.Model, target: Target) -> list[ScatterReport]:
+    if SCATTERS.keys().isdisjoint(count_operators(model)):
+        return []
+    reader = rewriter.read(model, ort.Prober(model.opset_imports))
+    warnings = defaultdict(list)
+    for node, warning in suspects.find_suspects(reader):
+        warnings[node].append(warning)
+    names = {
+        node: node.name or node.outputs[0].name or ""
+        for node in rewriter.scatter_nodes(model.graph)
+    }
+    rewriting = rewriter.Rewriter(reader, target)
+    rewriting.run()
+    outcomes = ((node, name, rewriting.outcomes[node]) for node, name in names.items())
+    return [
+        ScatterReport(name, node.op_type, done.loop, done.action, done.has_scatter, warnings[node])
+        for node, name, done in outcomes
+    ]
