@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import strew  # noqa: F401  (turns ONNX Runtime's telemetry off before anything loads it)
 from strew.backends.cpu import grouped, grouping, kernel, schedules, sorting
@@ -12,6 +12,7 @@ settings.register_profile(
     "strew",
     max_examples=int(EXAMPLES or 150),
     derandomize=not EXAMPLES,
+    phases=list(Phase) if EXAMPLES else [Phase.generate],  # shrinking a graph takes minutes
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

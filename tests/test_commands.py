@@ -1,6 +1,7 @@
 """The command line."""
 
 import functools
+import json
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from click.testing import CliRunner
 from helpers import MODELS, assert_same, build, model_feed
 
 import strew
+from strew.backends.onnx import rows
 from strew.checking import comparison, timing
 from strew.commands import bench
 from strew.commands.main import main
@@ -96,6 +98,51 @@ def test_inputs_can_be_made_up(path):
 def test_made_up_indices_span_what_they_index():
     feed = bench.make_up(SAGE, strew.Session(SAGE))
     assert feed["in1"].max() == len(feed["in0"]) - 1 and feed["in1"].shape[1] > len(feed["in0"])
+
+
+def test_optimize_in_place_then_verify():
+    original = MODELS / "idioms" / "slice_2d.legacy.onnx"
+    shutil.copy(original, "m.onnx")
+    assert "Verified on" in strew_command("optimize", "m.onnx", "m.onnx")
+    assert "no scatter" in strew_command("explain", "m.onnx")
+    assert "Verified on" in strew_command("verify", original, "m.onnx")
+
+
+def test_explain_as_json_and_as_a_table():
+    model = MODELS / "suspect" / "index_put_acc.legacy.onnx"
+    report = json.loads(strew_command("explain", model, "--json"))
+    (scatter,) = report["scatters"]
+    assert "[in1[i], j] = " in scatter["loop"] and scatter["remains"] and scatter["warnings"]
+    assert report["operators_before"]["ScatterND"] == 1
+    assert "Warning" in strew_command("explain", model)
+
+
+def test_verify_finds_the_lost_accumulation():
+    models = (
+        MODELS / "idioms" / "index_add.dynamo.onnx",
+        MODELS / "suspect" / "index_add.legacy.onnx",
+    )
+    for name, path in zip("ab", models, strict=True):
+        model = onnx.load(path)
+        model.graph.node[-1].output[0] = model.graph.output[0].name = "y"
+        onnx.save(model, name)
+    assert "differs" in strew_command("verify", "a", "b", status=1)
+
+
+def test_nothing_is_written_on_a_mismatch(monkeypatch, tmp_path):
+    monkeypatch.setattr(rows, "reduction_of", lambda _: {})
+    message = strew_command(
+        "optimize", MODELS / "idioms" / "index_add.dynamo.onnx", "o.onnx", status=1
+    )
+    assert "differs" in message and not list(tmp_path.iterdir())
+
+
+def test_no_scatter_names_what_remains():
+    feed = {"x": np.array(["a"], object), "i": np.array([0]), "u": np.array(["b"], object)}
+    onnx.save(build("[words] y = ScatterElements(x, i, u)", feed), "m.onnx")
+    message = strew_command("optimize", "m.onnx", "o.onnx", "--target", "no-scatter", status=1)
+    assert "remain in o.onnx: ScatterElements 'words'" in message
+    assert "Not verified" in message and "--inputs" in message
 
 
 def test_a_lost_update_is_a_difference_and_rounding_is_not():

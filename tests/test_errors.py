@@ -175,3 +175,10 @@ def test_an_error_inside_onnx_runtime_names_its_node():
 def test_broken_model(content, cause):
     with raises(strew.ModelError, cause):
         strew.Session(content)
+
+
+@pytest.mark.parametrize("extent", [2**45, 2**62])
+def test_a_result_that_cannot_fit(extent):
+    feed = {"size": ints(extent), "i": ints(0), "u": X[0, :1]}
+    with raises(strew.TooLargeError, "node 'write'"):
+        run("z = ConstantOfShape(size)  [write] y = ScatterElements(z, i, u)", feed, static=True)

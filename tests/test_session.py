@@ -24,6 +24,7 @@ from helpers import (
 )
 
 import strew
+from strew.backends.cpu import jit
 from strew.runtime import ort, plan
 
 RNG = np.random.default_rng(0)
@@ -279,3 +280,59 @@ def test_importing_strew_loads_nothing_heavy():
         "import sys, strew; print(*{'numpy', 'onnx', 'onnxruntime', 'llvmlite'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_an_extent_that_onnx_infers_wrongly_is_not_assumed():
+    feed = {"a": floats(1, 3), "b": floats(4, 3), "i": np.array([-1]), "u": floats(1)}
+    body = """e = Einsum<equation = "ij,ij->i">(a, b)  s = Shape(e)  z = ConstantOfShape(s)
+        y = ScatterElements(z, i, u)"""
+    assert_matches_ort(build(body, feed), feed)
+
+
+def test_the_steps_of_an_unrolled_loop_share_their_kernels():
+    feed = {"t0": floats(40, 5)}
+    steps = (
+        f"r{k} = Gather(t{k}, i{k})  n{k} = Neg(r{k})  t{k + 1} = ScatterND(t{k}, j{k}, n{k})"
+        for k in range(39)
+    )
+    places = {f"i{k}": [k] for k in range(39)} | {f"j{k}": [[k + 1]] for k in range(39)}
+    before = jit.Compiled.count
+    assert_matches_ort(build(" ".join(steps), feed, ["t39"], places, static=True), feed)
+    assert jit.Compiled.count - before < 10
+
+
+def test_a_model_and_weights_that_are_links_into_a_cache(tmp_path):
+    feed = {"i": np.array([2, 0])}
+    model = build("y = Gather(w, i)", feed, constants={"w": (weight := floats(64, 64))})
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    path = tmp_path / "snapshot" / "m.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="m.data")
+    for number, link in enumerate(list(path.parent.iterdir())):
+        link.symlink_to(link.rename(tmp_path / "blobs" / str(number)))
+    assert_same(strew.Session(path).run(None, feed)[0], weight[[2, 0]])
+    strew.optimize(path).save(tmp_path / "out.onnx")
+    assert_same(strew.Session(tmp_path / "out.onnx").run(None, feed)[0], weight[[2, 0]])
+
+
+def test_a_sparse_initializer():
+    feed = {"i": np.array([1, 0])}
+    model = build("y = Gather(w, i)", feed)
+    parts = (
+        onnx.numpy_helper.from_array(np.float32([5]), "w"),
+        onnx.numpy_helper.from_array(np.array([3])),
+    )
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2, 2]))
+    assert_same(strew.Session(model).run(None, feed)[0], np.float32([[0, 5], [0, 0]]))
+
+
+def test_a_half_precision_reduction_in_a_subgraph():
+    feed = {
+        "x": np.zeros(2, "e"),
+        "i": np.array([1, 1]),
+        "u": np.ones(2, "e"),
+        "flag": np.array(True),
+    }
+    body = """y = If(flag) <else_branch = b () => (float16[?] e) { e = Identity(x) }, then_branch =
+        a () => (float16[?] t) { t = ScatterElements<reduction = "add">(x, i, u) }>"""
+    assert_same(run(body, feed)[0], np.float16([0, 2]))

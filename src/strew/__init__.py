@@ -11,6 +11,7 @@ from strew.errors import (
     MismatchError,
     ModelError,
     StrewError,
+    TooLargeError,
 )
 
 # ONNX Runtime reports usage over the network unless this is set before it loads.
@@ -29,6 +30,7 @@ __all__ = [
     "ModelError",
     "Session",
     "StrewError",
+    "TooLargeError",
     "backend",
     "optimize",
 ]

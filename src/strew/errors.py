@@ -21,6 +21,10 @@ class BadIndexError(StrewError, IndexError):
     """An index is out of range."""
 
 
+class TooLargeError(StrewError, MemoryError):
+    """A tensor does not fit in memory."""
+
+
 class MismatchError(StrewError):
     """Two models that should compute the same do not."""
 

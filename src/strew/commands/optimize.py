@@ -41,9 +41,8 @@ def explain_model(model: Path, target: str, as_json: bool) -> None:
 
 
 def verify_models(a: Path, b: Path, inputs: Path | None) -> None:
-    load_model(b)  # so that an error names the file
-    subjects = (api.subject(str(path), path) for path in (a, b))
-    result = verification.verify(next(subjects), next(subjects), _feed(a, inputs), False)
+    first, second = (verification.Subject.of(str(path), path) for path in (a, b))
+    result = verification.verify(first, second, _feed(a, inputs), must_run_in_ort=False)
     if not result.verified:
         raise click.ClickException(result.detail)
     display.say(result.detail)

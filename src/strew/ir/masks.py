@@ -23,10 +23,9 @@ def masked_axes(scatter: Scatter, program: Program) -> MaskedAxes | None:
             for axis, coord in enumerate(scatter.coords)
             if counter in coord.variables
         }
-        sources = {
-            load.payload if load.op is Op.LOAD and load.limit else load for load in loads.values()
-        }
-        positions = program.producers.get(sources.pop()) if len(sources) == 1 else None
+        sources = [load.payload for load in loads.values() if load.op is Op.LOAD and load.limit]
+        is_one_mask = len(sources) == len(loads) and len(set(sources)) == 1
+        positions = program.producers.get(sources[0]) if is_one_mask else None
         if not isinstance(positions, Positions) or counter.extent is not positions.out.shape[1]:
             continue
         rows = {

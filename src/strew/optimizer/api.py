@@ -12,7 +12,7 @@ import onnx_ir
 
 from strew.backends.onnx.targets import Target, target_named
 from strew.frontends.onnx.indexing import SCATTERS
-from strew.frontends.onnx.loading import ModelSource, load_model
+from strew.frontends.onnx.loading import ModelSource
 from strew.optimizer import saving, suspects, verification
 from strew.optimizer.report import Report, ScatterReport, Verification, count_operators
 from strew.optimizer.verification import Subject
@@ -45,26 +45,18 @@ def optimize(
     With `verify`, the result is compared with the original on `inputs` and on made-up ones, and a
     difference raises `MismatchError`.
     """
-    chosen, graph = target_named(target), load_model(model)
+    chosen, original = target_named(target), Subject.of("the original", model)
+    graph, folder = original.load(), original.folder
     source = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
-    folder = Path.cwd() if source is None else source.parent
     before = count_operators(graph)
     scatters = _rewrite(graph, chosen)
     proto = onnx_ir.serde.serialize_model(graph)
     checked = Verification(False, "Not verified: verification was turned off.")
     if verify:
         result = Subject("the result", proto.SerializeToString(), folder)
-        checked = verification.verify(subject("the original", model), result, inputs, True)
+        checked = verification.verify(original, result, inputs, True)
     report = Report(target, scatters, before, count_operators(graph), checked)
     return Optimized(proto, report, folder, source)
-
-
-def subject(name: str, model: ModelSource) -> Subject:
-    if isinstance(model, bytes | onnx.ModelProto):
-        return Subject(
-            name, model if isinstance(model, bytes) else model.SerializeToString(), Path.cwd()
-        )
-    return Subject(name, Path(model).read_bytes(), Path(model).absolute().parent)
 
 
 def _rewrite(model: onnx_ir.Model, target: Target) -> list[ScatterReport]:

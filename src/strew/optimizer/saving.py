@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 import onnx
-import onnx.external_data_helper
 import onnx_ir
 
 from strew import files
 from strew.errors import InputError
-from strew.frontends.onnx.loading import external_tensors, load_model
+from strew.frontends.onnx.loading import external_tensors, load_model, stored_tensors
 
 # ONNX Runtime maps a weight straight from its file if it starts on such a boundary.
 _ALIGNMENT, _ALIGNED_FROM = 2**16, 2**20
@@ -34,7 +33,7 @@ def save(proto: onnx.ModelProto, weights_folder: Path, source: Path | None, path
         if tensors and not shares:
             proto = onnx_ir.serde.serialize_model(model)
             places = _copy(tensors, stack.enter_context(files.replacing(data)))
-            for tensor in onnx.external_data_helper._get_all_tensors(proto):
+            for tensor in stored_tensors(proto):
                 _repoint(tensor, places, data.name)
         stream.write(proto.SerializeToString())
         stream.flush()
@@ -57,8 +56,6 @@ def _copy(tensors: list[onnx_ir.ExternalTensor], stream: BinaryIO) -> dict[Place
 
 
 def _repoint(tensor: onnx.TensorProto, offsets: dict[Place, int], location: str) -> None:
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
-        return
     old = onnx_ir.serde.deserialize_tensor(tensor)
     assert isinstance(old, onnx_ir.ExternalTensor)
     offset = offsets[str(old.location), old.offset or 0]

@@ -12,7 +12,7 @@ from strew.checking import comparison
 from strew.checking.samples import Sampler
 from strew.checking.sizes import Scale
 from strew.errors import MismatchError, StrewError
-from strew.frontends.onnx.loading import load_model
+from strew.frontends.onnx.loading import ModelSource, load_model, read_proto
 from strew.optimizer.report import Verification
 from strew.rewriting.rewriter import scatter_nodes
 from strew.runtime import interface, ort, plan
@@ -41,6 +41,11 @@ class Subject:
     name: str
     data: bytes
     folder: Path  # of its external weights
+
+    @staticmethod
+    def of(name: str, source: ModelSource) -> "Subject":
+        proto, folder = read_proto(source)
+        return Subject(name, proto.SerializeToString(), folder)
 
     def load(self) -> onnx_ir.Model:
         return load_model(self.data, self.folder)

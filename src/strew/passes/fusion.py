@@ -14,6 +14,9 @@ from strew.ir.program import MAX_EXPRESSION, Program, is_view
 from strew.ir.statements import Gather, Loop, Positions, Requirement, Scatter, Statement, described
 from strew.passes.claims import Claims
 
+# Each statement that is inlined rebuilds the kernel's expression, so a long chain is cut.
+_MAX_PARTS = 40
+
 
 @dataclass(eq=False)
 class Fused:
@@ -164,7 +167,7 @@ class _Walk:
             for load in find(Op.LOAD, *reader.loop.expressions)
             if load.payload is gather.out
         ]
-        if not _pays_to_inline(gather, uses):
+        if any(len(r.parts) >= _MAX_PARTS for r in readers) or not _pays_to_inline(gather, uses):
             return False
         definitions = {gather.out: gather}
         fused = [

@@ -44,7 +44,11 @@ def scatter_nodes(graph: onnx_ir.Graph | onnx_ir.Function) -> list[onnx_ir.Node]
     return [node for node in graph.all_nodes() if is_op(node, SCATTERS)]
 
 
-def read(model: onnx_ir.Model, probe: inference.Probe | None) -> Reader:
+def read(
+    model: onnx_ir.Model,
+    probe: inference.Probe | None,
+    rewrites: Callable[[onnx_ir.Node], bool] = lambda _: True,
+) -> Reader:
     """A function that holds a scatter is inlined, since each call may need another rewrite."""
 
     @functools.cache
@@ -53,21 +57,18 @@ def read(model: onnx_ir.Model, probe: inference.Probe | None) -> Reader:
         return bool(scatter_nodes(function)) or any(map(holds_scatter, filter(None, called)))
 
     editing.inline_functions(model, holds_scatter)
-    return Reader(model, probe, for_rewriting=True)
+    return Reader(model, probe, rewrites)
 
 
 class Rewriter:
-    def __init__(
-        self,
-        reader: Reader,
-        target: Target,
-        chosen: Callable[[onnx_ir.Node], bool] = lambda _: True,
-    ) -> None:
-        """Only the `chosen` scatter nodes are rewritten."""
-        self._reader, self._target, self._chosen = reader, target, chosen
+    def __init__(self, reader: Reader, target: Target) -> None:
+        self._reader, self._target = reader, target
         self._build = Builder(reader.model, editing.value_names(reader.model))
         self._originals = {value: declared for declared, value in reader.values.items()}
-        self._before = {s.origin: s for s in reader.program.statements if is_op(s.origin, SCATTERS)}
+        scatters = (s for s in reader.program.statements if is_op(s.origin, SCATTERS))
+        self._before = {
+            s.origin: s for s in scatters if reader.rewrites and reader.rewrites(s.origin)
+        }
         buffers = {v: declared for v, declared in self._originals.items() if isinstance(v, Buffer)}
         self._emit = Emitter(self._build, buffers, reader.declared_names())
         self._emitters: dict[Statement, Callable[[], onnx_ir.Value]] = {}
@@ -164,11 +165,9 @@ class Rewriter:
             scatter.domain,
         )
         reason = None
-        if not self._chosen(node):
-            reason = "it was not asked for"
-        elif form.has_scatter and node.op_type in ("MaxUnpool", "TensorScatter"):
+        if form.has_scatter and node.op_type in ("MaxUnpool", "TensorScatter"):
             reason = "its places depend on data, and the operator is made for this"
-        elif (node.name or "").startswith(PREFIX) and form.has_scatter and not is_racy:
+        elif PREFIX in (node.name or "") and form.has_scatter and not is_racy:
             reason = "it is part of an earlier rewrite"
         elif (
             form.operator
@@ -198,7 +197,7 @@ class Rewriter:
             if reduction != "none"
             else is_racy and self._target.orders_repeats
         )
-        if not needs_repair or reduction == "mean" or not self._chosen(node):
+        if not needs_repair or reduction == "mean":
             self._note(
                 node, statement, "kept: its ranks are not known before a run, or it holds strings"
             )

@@ -82,7 +82,10 @@ class Input:
             given, np.generic
         )
         if is_python and (np.can_cast(array.dtype, self.dtype, "same_kind") or not array.size):
-            return np.array(given, self.dtype)
+            try:
+                return np.array(given, self.dtype)
+            except OverflowError as error:
+                raise DTypeError(f"{self.subject} must be {self.dtype}: {error}") from error
         return array
 
 
@@ -91,6 +94,8 @@ def inputs_of(model: onnx_ir.Model) -> dict[str, Input]:
 
 
 def accept_all(inputs: Mapping[str, Input], feed: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(feed, Mapping):
+        raise InputError(f"expected a dictionary of inputs by name, got {type(feed).__name__}")
     accepted = {}
     for name, expected in inputs.items():
         if name in feed:

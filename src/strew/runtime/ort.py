@@ -61,6 +61,8 @@ def _open(
 def share_processors(settings: onnxruntime.SessionOptions) -> None:
     """For one of several sessions that take turns with our kernels."""
     settings.add_session_config_entry("session.force_spinning_stop", "1")
+    # A new pool spins until its first run, which would starve the sessions being built after it.
+    settings.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
     # One arena for all of them, or each would keep its own peak. Weights stay out of it.
     _register_shared_arena()
     settings.add_session_config_entry("session.use_env_allocators", "1")

@@ -1,18 +1,19 @@
 """A model as a fixed list of steps, each a kernel or a call of ONNX Runtime."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx
 import onnx_ir
 
 from strew.backends.cpu.schedules import Compiler
+from strew.backends.onnx.targets import Target
 from strew.errors import ModelError
 from strew.frontends.onnx import editing
 from strew.frontends.onnx.call import label_of
 from strew.frontends.onnx.indexing import SCATTERS
-from strew.frontends.onnx.loading import load_model, nested_nodes
+from strew.frontends.onnx.loading import load_model
 from strew.frontends.onnx.reader import Reader, is_op
 from strew.ir import dtypes, printer
 from strew.ir.expr import Buffer, Expr, Value
@@ -29,7 +30,34 @@ from strew.runtime.steps import Binding, KernelStep, Step, bind
 
 def read(model: onnx_ir.Model) -> Reader:
     editing.inline_functions(model)
-    return Reader(model, ort.Prober(model.opset_imports))
+    probe = ort.Prober(model.opset_imports)
+
+    def stays_outside(node: onnx_ir.Node) -> bool:
+        """Whether ONNX Runtime will run this scatter, which must then be made safe for it."""
+        return node.graph is not model.graph or _has_strings(node)
+
+    if any(is_op(node, SCATTERS) and stays_outside(node) for node in model.graph.all_nodes()):
+        _make_safe(model, probe, stays_outside)
+    return Reader(model, probe)
+
+
+def _make_safe(
+    model: onnx_ir.Model, probe: ort.Prober, chosen: Callable[[onnx_ir.Node], bool]
+) -> None:
+    from strew.rewriting import rewriter  # loaded here because few models need it
+
+    rewriter.Rewriter(
+        rewriter.read(model, probe, chosen), Target("session", orders_repeats=True)
+    ).run()
+    for node in filter(chosen, rewriter.scatter_nodes(model.graph)):
+        if node.attributes.get_string("reduction", "") == "mean":
+            raise ModelError(f"{label_of(node)}: a mean in a subgraph needs inputs of known rank")
+
+
+def _has_strings(node: onnx_ir.Node) -> bool:
+    return any(
+        value is not None and value.dtype == onnx_ir.DataType.STRING for value in node.inputs
+    )
 
 
 class Plan:
@@ -38,7 +66,7 @@ class Plan:
     def __init__(self, reader: Reader, threads: int) -> None:
         program = merge_nested_writes(absorb_transposes(reader.program))
         partition = fuse(program, _can_delegate)
-        self._bindings, stages = stage(program, partition, _runs_alone)
+        self._bindings, stages = stage(program, partition, _is_deferred)
         self.inputs = program.inputs
         self._outputs = [partition.resolve(output) for output in program.outputs]
         made = {value for s in stages for value in s.makes}
@@ -82,11 +110,9 @@ class Plan:
                 step = KernelStep(
                     work, program, compiler, spare=spare, requires=requires, unverified=unverified
                 )
-            elif isinstance(work, Statement) and _is_deferred(work):
+            elif isinstance(work, Statement):
                 step = _DeferredStep(work, current, reader, threads)
             else:
-                if not isinstance(work, Segment):
-                    work = Segment([work], is_serial=True, outputs=dict.fromkeys(work.results))
                 step = SegmentStep(work, reader, partition, weights, threads, len(stages) == 1)
             follows_kernel = isinstance(step, SegmentStep) and len(stages) > 1
             self._steps.append((step, follows_kernel, current.bindings, dead))
@@ -126,18 +152,7 @@ def _is_deferred(work: object) -> bool:
     """Whether this is indexing that we must do, on tensors whose ranks only a run shows."""
     if not isinstance(work, Opaque) or not is_op(work.origin, [*SCATTERS, "GatherND"]):
         return False
-    data = work.origin.inputs[0]
-    return bool(data.dtype != onnx_ir.DataType.STRING)
-
-
-def _runs_alone(statement: Statement) -> bool:
-    if not isinstance(statement, Opaque):
-        return False
-    nodes = [statement.origin, *nested_nodes(statement.origin)]
-    for node in nodes[1:]:
-        if is_op(node, SCATTERS) and node.attributes.get_string("reduction", "") == "mean":
-            raise ModelError(f"{label_of(node)}: a mean inside {statement.label} is not supported")
-    return _is_deferred(statement) or any(is_op(node, ["ScatterND"]) for node in nodes)
+    return not _has_strings(work.origin)
 
 
 class _DeferredStep:

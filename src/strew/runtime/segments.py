@@ -28,7 +28,6 @@ _COPIED_BYTES = 1024
 @dataclass(eq=False)
 class Segment:
     statements: list[Statement]
-    is_serial: bool = False  # it holds a scatter that would race on several threads
     outputs: dict[Value, None] = field(default_factory=dict)
     dims: list[Expr] = field(default_factory=list)  # of tensors that stay inside
 
@@ -83,7 +82,7 @@ class SegmentStep:
         ]
 
         graph = _graph(segment, reader, partition, self._inputs, measured)
-        settings = ort.options(1 if segment.is_serial else threads)
+        settings = ort.options(threads)
         if not is_alone:
             ort.share_processors(settings)
         if (external := next(external_tensors(reader.model), None)) is not None:

@@ -43,6 +43,10 @@ class Session:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them for None. Each result is a new array."""
+        if isinstance(output_names, str):
+            raise InputError(
+                f"expected a list of output names, such as [{output_names!r}], or None"
+            )
         for name in output_names or ():
             if name not in self._positions:
                 known = ", ".join(map(repr, self._positions))

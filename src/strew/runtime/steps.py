@@ -8,7 +8,7 @@ from typing import Protocol
 
 from strew.backends.cpu.kernel import Action, IndexFault
 from strew.backends.cpu.schedules import Compiler
-from strew.errors import BadIndexError, ModelError, at_node
+from strew.errors import BadIndexError, ModelError, TooLargeError, at_node
 from strew.ir import host, interpreter
 from strew.ir.expr import Buffer, Expr, Op, Value, find, symbols
 from strew.ir.host import Env
@@ -93,17 +93,19 @@ class KernelStep:
 
     def __call__(self, env: Env) -> None:
         sizes = self._sizes(env)
-        actions = self._bound.get(sizes)
-        if actions is None:
-            if len(self._bound) >= _REMEMBERED_SIZES:
-                self._bound.clear()
-            actions = self._bound[sizes] = self._bind(env)
         try:
+            actions = self._bound.get(sizes)
+            if actions is None:
+                if len(self._bound) >= _REMEMBERED_SIZES:
+                    self._bound.clear()
+                actions = self._bound[sizes] = self._bind(env)
             for action in actions:
                 action(env)
         except IndexFault:
             self._report(env)
             raise
+        except MemoryError as error:
+            raise TooLargeError(f"{self._label}: {error}") from error
 
     def _bind(self, env: Env) -> list[Action]:
         if self._check is not None:

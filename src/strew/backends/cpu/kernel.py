@@ -5,6 +5,7 @@ The exceptions are bounded: a few row widths, and strides that turn out to be 0 
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -88,6 +89,9 @@ class Filler:
 
     def bind(self, sizes: Env) -> list[Action]:
         out, shape, empty = self._out, self._shape(sizes), self._memory.empty
+
+        if max(math.prod(shape), *shape, 0) > bounds.MAX_EXTENT:
+            raise MemoryError(f"a tensor of shape {list(shape)} is too large")
 
         def allocate(env: Env) -> None:
             env[out] = empty(shape, out.dtype)
@@ -182,10 +186,18 @@ def _flatten(nest: Nest, buffers: list[Buffer]) -> tuple[FlatNest, list[Expr]]:
     """The nest without names, and the expressions that its parameters stand for."""
     slots = {buffer: _slot(number, buffer.dtype) for number, buffer in enumerate(buffers)}
 
+    offsets: dict[Expr, Expr] = {}
+
     def flat_load(part: Expr) -> Expr:
         if part.op is not Op.LOAD:
             return part
-        return load(slots[part.payload], [algebra.flatten(part.args, part.payload.shape)])
+        position = algebra.flatten(part.args, part.payload.shape)
+        # A fixed offset is an argument too, or each step of an unrolled loop would be compiled.
+        if offset := polynomial.terms(position).get(ONE):
+            stand_in = node(Op.ITEM, (), INT64, (slots[part.payload], offset))
+            offsets[stand_in] = const(offset)
+            position = polynomial.total(position, const(-offset), stand_in)
+        return load(slots[part.payload], [position])
 
     roots = [
         *nest.domain,
@@ -201,7 +213,7 @@ def _flatten(nest: Nest, buffers: list[Buffer]) -> tuple[FlatNest, list[Expr]]:
     flat = FlatNest(
         tuple(domain), target, value, nest.independent, grain, tuple(slots.values()), len(atoms)
     )
-    return flat, [algebra.cast(atom, INT64) for atom in atoms]
+    return flat, [offsets.get(atom) or algebra.cast(atom, INT64) for atom in atoms]
 
 
 def _invariant_atoms(exprs: Sequence[Expr], seen: set[Expr]) -> Iterator[Expr]:

@@ -35,6 +35,7 @@ class Builder:
         self.opset: int = model.opset_imports.get("", 1)
         self.made: set[onnx_ir.Node] = set()
         self._main, self._taken, self._serials = model.graph, taken_names, itertools.count()
+        self._owner = ""
         self._constants: dict[Hashable, Value] = {}
         self._memos: dict[onnx_ir.Graph, dict[Hashable, Any]] = defaultdict(dict)
         self._memo: ChainMap[Hashable, Any] = ChainMap()
@@ -44,6 +45,7 @@ class Builder:
         """Add the next nodes here. Sort the graph at the end, since nodes are shared."""
         graph = node.graph
         assert graph is not None
+        self._owner = f"{node.name}/" if node.name else ""  # so that a runtime's errors name it
         self._place = lambda new: graph.insert_before(node, new)
         self._memo = ChainMap(self._memos[graph])
 
@@ -62,7 +64,9 @@ class Builder:
 
         def make() -> Sequence[Value]:
             outputs = [Value(name=self._name(op)) for _ in range(count)]
-            node = onnx_ir.node(op, values, attributes, outputs=outputs, name=outputs[0].name)
+            node = onnx_ir.node(
+                op, values, attributes, outputs=outputs, name=f"{self._owner}{outputs[0].name}"
+            )
             self._place(node)
             self.made.add(node)
             return outputs

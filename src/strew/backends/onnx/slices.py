@@ -15,7 +15,9 @@ def slice_bounds(span: Span, extent: Expr) -> tuple[Expr, Expr]:
     """`start` and `stop`. Slice clamps and wraps, so `[-7:]` needs no arithmetic on the extent."""
     for start in _candidates(span.start):
         if bounds.same(movement.slice_span(extent, start, start, span.step).start, span.start):
-            for stop in _candidates(total(span.start, product(span.step, span.count)), span.count):
+            stops = _candidates(total(span.start, product(span.step, span.count)), span.count)
+            # Going backward, ONNX Runtime reads a huge stop as "to the beginning".
+            for stop in (s for s in stops if span.step.payload > 0 or s.payload < 2**31 - 1):
                 if bounds.same(
                     movement.slice_span(extent, start, stop, span.step).count, span.count
                 ):

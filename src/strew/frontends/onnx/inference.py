@@ -16,8 +16,25 @@ from strew.ir.expr import Buffer, Expr, Op, const
 # The output types of a node outside the standard, from the types of its inputs.
 Probe = Callable[[onnx.NodeProto, Mapping[str, onnx.TypeProto]], Mapping[str, onnx.TypeProto]]
 
-# Runtimes round these extents in their own ways, or a subgraph's declarations decide them.
-_RANK_ONLY = frozenset(["If", "Range", "Resize", "Slice", "STFT", "Upsample"])
+# The operators whose inferred extents hold in every runtime. For any other, only the rank is taken:
+# runtimes round, pad or broadcast in their own ways, or a subgraph's declarations decide.
+_EXACT = frozenset(
+    """
+    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
+    BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast CastLike Ceil Celu Clip Concat
+    ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumSum DepthToSpace DequantizeLinear Div
+    Dropout DynamicQuantizeLinear Elu Equal Erf Exp Expand Flatten Floor Gather GatherElements
+    GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GridSample
+    GroupNormalization HardSigmoid HardSwish Hardmax Identity InstanceNormalization IsInf IsNaN
+    LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LpNormalization MatMul
+    MatMulInteger Max MaxPool Mean Min Mish Mod Mul Neg NonZero Not OneHot Or PRelu Pad Pow
+    QLinearConv QLinearMatMul QuantizeLinear RMSNormalization Reciprocal ReduceL1 ReduceL2
+    ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
+    Relu Reshape RoiAlign Round Scatter ScatterElements ScatterND Selu Shape Sigmoid Sign Sin Sinh
+    Size Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh
+    TensorScatter Tile TopK Transpose Trilu Unsqueeze Where Xor
+    """.split()
+)
 _TYPE_ONLY = frozenset(["Loop", "Scan", "SequenceMap"])
 
 
@@ -86,11 +103,14 @@ def infer(
         found = onnx.shape_inference.infer_node_outputs(
             schema, node, dict(types), dict(data), opset_imports=imports
         )
-    rounds_up = any(a.name == "ceil_mode" and a.i for a in node.attribute)
+    rounds = any(
+        (a.name == "ceil_mode" and a.i) or (a.name == "auto_pad" and a.s.startswith(b"SAME"))
+        for a in node.attribute
+    )
     for declared in found.values():
         if node.op_type in _TYPE_ONLY and declared.HasField("tensor_type"):
             declared.tensor_type.ClearField("shape")
-        elif node.op_type in _RANK_ONLY or rounds_up:
+        elif node.op_type not in _EXACT or rounds:
             without_extents(declared)
     return found
 

@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
+import onnx.external_data_helper
 import onnx_ir
 from google.protobuf.message import DecodeError
 
@@ -15,27 +17,33 @@ ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 MAX_SUBGRAPH_DEPTH = 24
 
 
-def load_model(source: ModelSource, folder: Path | None = None) -> onnx_ir.Model:
-    """A private, sorted copy of the model. External weights stay on disk.
+def read_proto(source: ModelSource, folder: Path | None = None) -> tuple[onnx.ModelProto, Path]:
+    """A private copy of the model, and the folder that its external weights' paths start from.
 
-    They lie beside a file, and otherwise in `folder`, by default the working directory.
+    That is the file's own folder, and otherwise `folder`, by default the working directory.
     """
-    proto = onnx.ModelProto()
-    folder, subject = folder or Path.cwd(), "the model"
+    proto, folder = onnx.ModelProto(), folder or Path.cwd()
     if isinstance(source, onnx.ModelProto):
         proto.CopyFrom(source)
     elif isinstance(source, bytes):
-        _parse(proto, source, subject)
+        _parse(proto, source, _subject(source))
     elif isinstance(source, str | os.PathLike):
-        folder, subject = Path(source).absolute().parent, str(source)
-        _parse(proto, Path(source).read_bytes(), subject)
+        _parse(proto, Path(source).read_bytes(), _subject(source))
+        folder = _weights_folder(proto, Path(source))
     else:
         raise TypeError(
             f"expected a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
         )
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph outputs"
-        raise ModelError(f"{subject} is not a complete ONNX model: it has no {missing}")
+        raise ModelError(f"{_subject(source)} is not a complete ONNX model: it has no {missing}")
+    return proto, folder
+
+
+def load_model(source: ModelSource, folder: Path | None = None) -> onnx_ir.Model:
+    """A private, sorted copy of the model. External weights stay on disk."""
+    (proto, folder), subject = read_proto(source, folder), _subject(source)
+    proto.graph.initializer.extend(map(_dense, proto.graph.sparse_initializer))
     try:
         model = onnx_ir.serde.deserialize_model(proto)
         model.graph.sort()
@@ -85,6 +93,37 @@ def external_tensors(model: onnx_ir.Model) -> Iterator[onnx_ir.ExternalTensor]:
         tensors = [v.const_value for g in (top, *top.subgraphs()) for v in g.initializers.values()]
         tensors += [a.value for node in top.all_nodes() for a in node.attributes.values()]
         yield from (tensor for tensor in tensors if isinstance(tensor, onnx_ir.ExternalTensor))
+
+
+def stored_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """The tensors whose data lies in another file."""
+    tensors = onnx.external_data_helper._get_all_tensors(proto)
+    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+
+
+def _subject(source: ModelSource) -> str:
+    return str(source) if isinstance(source, str | os.PathLike) else "the model"
+
+
+def _weights_folder(proto: onnx.ModelProto, path: Path) -> Path:
+    """In a download cache, a model and its weights are links to files that lie together."""
+    folder, real = path.absolute().parent, path.resolve().parent
+    if not path.is_symlink():
+        return folder
+    entries = [e for t in stored_tensors(proto) for e in t.external_data if e.key == "location"]
+    targets = [(folder / entry.value).resolve() for entry in entries]
+    if not targets or not all(target.is_relative_to(real) for target in targets):
+        return folder
+    for entry, target in zip(entries, targets, strict=True):
+        entry.value = target.relative_to(real).as_posix()
+    return real
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, places = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+    dense = np.zeros(sparse.dims, values.dtype)
+    dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)] = values
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
 
 
 def _parse(proto: onnx.ModelProto, data: bytes, subject: str) -> None:

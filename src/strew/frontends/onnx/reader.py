@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import onnx
@@ -38,17 +38,18 @@ def is_op(node: onnx_ir.Node, op_types: Iterable[str]) -> bool:
 class Reader:
     """Reads a model's graph. An If whose condition is known is replaced by its branch.
 
-    With `for_rewriting`, the statements of subgraphs are read too, each before its node's own.
+    `rewrites` picks the scatters that are to be rewritten as ONNX. With it, the others stay opaque,
+    and the statements of subgraphs are read too, each before its node's own.
     """
 
     def __init__(
         self,
         model: onnx_ir.Model,
         probe: inference.Probe | None = None,
-        for_rewriting: bool = False,
+        rewrites: Callable[[onnx_ir.Node], bool] | None = None,
     ) -> None:
-        self.program = Program(keeps_reshapes=for_rewriting)
-        self._enters_subgraphs, self._loop_depth = for_rewriting, 0
+        self.program = Program(keeps_reshapes=rewrites is not None)
+        self.rewrites, self._loop_depth = rewrites, 0
         self._functions = [onnx_ir.serde.serialize_function(f) for f in model.functions.values()]
         self.values: dict[onnx_ir.Value, Value] = {}
         self.tensors: dict[Value, onnx_ir.TensorProtocol] = {}  # constants, and inputs' defaults
@@ -168,7 +169,8 @@ class Reader:
             out = self._buffer(node.outputs[0], dtypes.INT64, [const(mask.rank), None])
             return self.program.add_positions(out, mask, label, node)
         rank, is_checked = None, node.op_type in INDEXING and node.graph is self.model.graph
-        if is_op(node, _LOWERINGS):
+        is_skipped = is_op(node, SCATTERS) and self.rewrites is not None and not self.rewrites(node)
+        if is_op(node, _LOWERINGS) and not is_skipped:
             try:
                 return self._add_lowered(call, _LOWERINGS[node.op_type](call))
             except NotDescribed as unknown:
@@ -205,7 +207,7 @@ class Reader:
 
     def _add_opaque(self, call: Call, rank: int | None) -> None:
         node, label = call.node, label_of(call.node)
-        inner = list(subgraphs(node)) if self._enters_subgraphs else []
+        inner = list(subgraphs(node)) if self.rewrites else []
         results = [result for graph in inner for result in self._read_body(call, graph)]
         used = [value for value in call.inputs if value is not None]
         operands = tuple(dict.fromkeys([*used, *(self._lookup(v, label) for v in captured(node))]))
