@@ -359,3 +359,12 @@ def test_given_inputs_are_used_where_none_can_be_made_up():
     model.graph.input[0].type.tensor_type.ClearField("shape")
     assert "--inputs" in strew.optimize(model).report.verification.detail
     assert strew.optimize(model, feed).report.verification.verified
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_part_of_updates_that_may_be_broadcast(length):
+    feed = {"x": floats(5), "v": floats(length)}
+    constants = {"three": [3], "i": [0, 1, 4]}
+    assert not scatters(
+        optimized("u = Expand(v, three)  y = ScatterElements(x, i, u)", feed, constants=constants)
+    )

@@ -297,7 +297,7 @@ def test_the_steps_of_an_unrolled_loop_share_their_kernels():
     )
     places = {f"i{k}": [k] for k in range(39)} | {f"j{k}": [[k + 1]] for k in range(39)}
     before = jit.Compiled.count
-    assert_matches_ort(build(" ".join(steps), feed, ["t39"], places, static=True), feed)
+    assert_matches_ort(build(" ".join(steps), feed, ["t39"], places, static={"t0": [1]}), feed)
     assert jit.Compiled.count - before < 10
 
 

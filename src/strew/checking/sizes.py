@@ -88,7 +88,9 @@ class Sizer:
         """Sizes that differ in one symbol of the condition, the smallest changes first."""
         parts = list(walk(condition))
         seen = set(host.evaluator(parts)(self._spread(sizes)))
-        for leader in sorted(self._leaders_in([condition]), key=lambda s: -s.payload[0].serial):
+        aimed = {*self._rows, *self._updates}
+        leaders = self._leaders_in([condition])
+        for leader in sorted(leaders, key=lambda s: (s in aimed, -s.payload[0].serial)):
             now = sizes[leader]
             options = {*seen, *range(now - _NEARBY, now + _NEARBY), now * 2, now // 2}
             options |= {a * b for a in seen for b in (2, 3, 4)} | {

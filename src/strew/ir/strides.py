@@ -41,7 +41,10 @@ def walk_of(coord: Expr, extent: Expr) -> Walk | None:
         return None
     count = algebra.where(algebra.all_of(flag.args[0] for flag in flags), var.extent, ONE)
     if start is ZERO and step == 1 and stretch_flag(extent) in flags:
-        count = extent
+        is_target = set(algebra.broadcast_members(extent)) <= set(
+            algebra.broadcast_members(var.extent)
+        )
+        count = extent if is_target else algebra.minimum(var.extent, extent)
     return Walk(Span(start, const(step), count), (var,), is_broadcast=bool(flags))
 
 

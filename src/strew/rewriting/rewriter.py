@@ -88,6 +88,7 @@ class Rewriter:
                 self._replace(statement, anchor)
             if statement.origin is not None and self._is_first_of_its_node(statement):
                 editing.remove_if_dead(anchor)
+        self._drop_copies()
         editing.remove_dead(graph)
         self._drop_stale_shapes()
         graph.sort()
@@ -226,17 +227,22 @@ class Rewriter:
         self._build.move_before(anchor)
         self._emit.equal = facts.required_equal(statement)
         new = self._emitters[statement]()
-        if not old.is_graph_output():
+        if old.is_graph_output():  # it keeps its name, so it needs a node in its own graph
+            editing.take_place(self._build.copy(new), old)
+        else:
             onnx_ir.convenience.replace_all_uses_with(old, new)
-            return
-        # An output keeps its name, so it needs a node of its own in its own graph.
-        while (
-            new.producer() not in self._build.made
-            or new.graph is not old.graph
-            or new.is_graph_output()
-        ):
-            new = self._build("Identity", new)
-        editing.take_place(new, old)
+
+    def _drop_copies(self) -> None:
+        """Let a new node give an output itself. Runtimes really copy for an Identity there."""
+        for graph in self._reader.model.graphs():
+            for output in list(graph.outputs):
+                node = output.producer()
+                source = node.inputs[0] if node is not None and is_op(node, ["Identity"]) else None
+                if node is None or source is None or source.producer() not in self._build.made:
+                    continue
+                if source.graph is graph and not source.is_graph_output():
+                    editing.take_place(source, output)
+                    editing.detach(node)
 
     def _drop_stale_shapes(self) -> None:
         """Forget declared shapes that the graph contradicts, which checkers would reject."""

@@ -188,16 +188,19 @@ def _flatten(nest: Nest, buffers: list[Buffer]) -> tuple[FlatNest, list[Expr]]:
 
     offsets: dict[Expr, Expr] = {}
 
+    def unfixed(position: Expr) -> Expr:
+        """A fixed offset is an argument too, or each step of an unrolled loop would be compiled."""
+        offset = polynomial.terms(position).get(ONE, 0)
+        stand_in = node(Op.ITEM, (), INT64, (slots[buffers[0]], offset)) if offset else ZERO
+        offsets[stand_in] = const(offset)
+        return polynomial.total(position, const(-offset), stand_in)
+
     def flat_load(part: Expr) -> Expr:
+        if part.op is Op.CHECKED:
+            return algebra.checked(unfixed(part.args[0]), part.args[1])
         if part.op is not Op.LOAD:
             return part
-        position = algebra.flatten(part.args, part.payload.shape)
-        # A fixed offset is an argument too, or each step of an unrolled loop would be compiled.
-        if offset := polynomial.terms(position).get(ONE):
-            stand_in = node(Op.ITEM, (), INT64, (slots[part.payload], offset))
-            offsets[stand_in] = const(offset)
-            position = polynomial.total(position, const(-offset), stand_in)
-        return load(slots[part.payload], [position])
+        return load(slots[part.payload], [unfixed(algebra.flatten(part.args, part.payload.shape))])
 
     roots = [
         *nest.domain,

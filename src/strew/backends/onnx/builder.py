@@ -87,6 +87,11 @@ class Builder:
         names = (f"{PREFIX}{stem}_{serial}" for serial in self._serials)
         return next(name for name in names if name not in self._taken)
 
+    def copy(self, value: Value) -> Value:
+        """An Identity that nothing else shares."""
+        with self._inside(None):
+            return self("Identity", value)
+
     def cast(self, value: Value, source: DType, target: DType) -> Value:
         if source == target:
             return value
@@ -140,6 +145,10 @@ class Builder:
         """One extent, as a vector of one element. All scalars that meet shapes have that form."""
         return self("Gather", self("Shape", value), [axis])
 
+    def pick(self, vector: Value, positions: Value) -> Value:
+        """`vector[positions]` for two vectors. Gather takes five times as long in ONNX Runtime."""
+        return self("GatherElements", vector, positions)
+
     def count_to(self, stop: Value) -> Value:
         if stop.const_value is not None:
             return self("Range", 0, int(stop.const_value.numpy().item()), 1)
@@ -184,19 +193,18 @@ class Builder:
         graph = onnx_ir.Graph(inputs, [], nodes=[], name=self._name("graph"))
         with self._inside(graph):
             for result in make():
-                while (
-                    result.producer() is None
-                    or result.graph is not graph
-                    or result in graph.outputs
-                ):
-                    result = self("Identity", result)
-                graph.outputs.append(result)
+                is_own = result.producer() is not None and result.graph is graph
+                graph.outputs.append(
+                    result if is_own and result not in graph.outputs else self.copy(result)
+                )
         return graph
 
     @contextlib.contextmanager
-    def _inside(self, graph: onnx_ir.Graph) -> Iterator[None]:
+    def _inside(self, graph: onnx_ir.Graph | None) -> Iterator[None]:
+        """Nodes that are added in this block, to this graph or the current one, are not shared."""
         saved = self._place, self._memo
-        self._place, self._memo = graph.append, self._memo.new_child()
+        self._place = self._place if graph is None else graph.append
+        self._memo = self._memo.new_child()
         try:
             yield
         finally:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 from onnx_ir import Value
 
 from strew.backends.onnx.builder import Builder
@@ -35,7 +34,8 @@ _OPERATORS |= {Op.MIN: ("Min", "ReduceMin"), Op.MAX: ("Max", "ReduceMax")}
 
 
 class _Chunks(NamedTuple):
-    members: Value  # [chunks, length]: updates by position, padded with their count
+    members: Value  # each chunk's updates by position, padded with their count, and flattened
+    shape: Value  # [chunks, length]
     first_ids: Value  # of the leading chunks, one for each group
     other_ids: Value
 
@@ -94,7 +94,7 @@ def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr) -> Value:
     is_large = emit.condition(pays(table.rows, shared_width))
 
     def unused() -> list[Value]:
-        return [build.constant(np.zeros(shape, int)) for shape in ((0, 0), (0,), (0,))]
+        return [build.constant([])] * len(_Chunks._fields)
 
     def plan() -> Sequence[Value]:
         return build.branch(is_large, lambda: _plan(build, table.ids()), unused)
@@ -121,9 +121,7 @@ def _plan(build: Builder, ids: Value) -> _Chunks:
     def where(mask: Value) -> Value:
         return build.squeeze(build("NonZero", mask), 0)
 
-    def at(vector: Value, positions: Value) -> Value:
-        return build("GatherElements", vector, positions)
-
+    at = build.pick
     count = build("Shape", ids)
     ids, order = sort(build, ids)
     is_start = build("Greater", ids, build.concat([[-1], build.slice(ids, [0], [-1])]))
@@ -141,8 +139,8 @@ def _plan(build: Builder, ids: Value) -> _Chunks:
     ends = build.unsqueeze(build.concat([stops, at(stops, at(group, others))]), 1)
     places = build("Add", firsts, build.count_to(length))
     places = build("Where", build("Less", places, ends), places, count)
-    members = build("Gather", build.concat([order, count]), places)
-    return _Chunks(members, at(ids, starts), at(ids, others))
+    members = at(build.concat([order, count]), build.reshape(places, [-1]))
+    return _Chunks(members, build("Shape", places), at(ids, starts), at(ids, others))
 
 
 def _reduce(table: Table, chunks: _Chunks) -> Value:
@@ -152,10 +150,18 @@ def _reduce(table: Table, chunks: _Chunks) -> Value:
     is_weighted = scatter.value.op is Op.MUL and accumulator.combine is Op.ADD
     factors = scatter.value.args if is_weighted else (scatter.value,)
     padding = const(0, scatter.out.dtype) if is_weighted else accumulator.identity
-    members = [_members(table, factor, padding, chunks) for factor in factors]
-    reduced = build.along(
-        reduce, build("Mul", *members) if is_weighted else members[0], [1], keepdims=0
-    )
+    weights = [f for f in factors if is_weighted and f.variables.isdisjoint(table.row)]
+    if len(weights) == 1 and len(table.row) == 1:  # one pass, where Mul and ReduceSum take two
+        weight = build.pick(
+            build.concat([table.updates(weights[0], ()), table.row_of(padding, ())]), chunks.members
+        )
+        rows = _members(table, factors[factors[0] is weights[0]], padding, chunks)
+        weighed = build("MatMul", build.unsqueeze(build.reshape(weight, chunks.shape), 1), rows)
+        reduced = build.squeeze(weighed, 1)
+    else:
+        members = [_members(table, factor, padding, chunks) for factor in factors]
+        terms = build("Mul", *members) if is_weighted else members[0]
+        reduced = build.along(reduce, terms, [1], keepdims=0)
     base, groups = table.base(), build("Shape", chunks.first_ids)
     is_fill = scatter.base.op is Op.CONST
     before = (
@@ -184,5 +190,9 @@ def _members(table: Table, value: Expr, padding: Expr, chunks: _Chunks) -> Value
     else:
         whole, var = emit.table_of(value, axis)
         rows, picks = emit.tensor(whole, (var, *row)), table.updates(value.args[axis], ())
-        members = build("Gather", build.concat([picks, emit.number(var.extent)]), members)
-    return build("Gather", build.concat([rows, table.row_of(padding, row)]), members)
+        members = build.pick(build.concat([picks, emit.number(var.extent)]), members)
+    return build(
+        "Gather",
+        build.concat([rows, table.row_of(padding, row)]),
+        build.reshape(members, chunks.shape),
+    )

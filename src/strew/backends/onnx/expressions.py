@@ -88,6 +88,8 @@ class Emitter:
 
     def tensor(self, expr: Expr, domain: Shape) -> Value:
         """The expression at every point. The tensor has an axis for each variable, in order."""
+        if any(var.extent is ZERO for var in domain):  # nothing holds of coordinates that never are
+            expr = const(0, expr.dtype)
         if expr.op is Op.CONST and (expr.dtype != dtypes.BFLOAT16 and expr.dtype.kind != "c"):
             fill = self.build.once(expr, lambda: onnx_ir.Tensor(np.array([expr.scalar])))
             return self.build("ConstantOfShape", self.shape(domain), value=fill)
@@ -126,7 +128,9 @@ class Emitter:
         if op is Op.LOAD:
             return self._load(expr, domain)
         parts = [self._partial(arg, domain) for arg in expr.args]
-        value = self._compute(expr, [part.value for part in parts])
+        value = self._compute(
+            expr, [part.value for part in parts], len(domain) == 1 and parts[0].has_rank
+        )
         full = frozenset[Expr]().union(*(part.full for part in parts))
         return Partial(value, full, any(part.has_rank for part in parts))
 
@@ -141,7 +145,7 @@ class Emitter:
         item = flat if buffer.static_shape in ((), (1,)) else self.build("Gather", flat, [position])
         return self.build.cast(item, buffer.dtype, INT64)
 
-    def _compute(self, expr: Expr, args: list[Value]) -> Value:
+    def _compute(self, expr: Expr, args: list[Value], is_vector: bool) -> Value:
         build, op, dtype = self.build, expr.op, expr.args[0].dtype
         if op is Op.SUM:
             return self._sum(expr, args)
@@ -150,7 +154,8 @@ class Emitter:
         if op is Op.BROADCAST:
             return functools.reduce(lambda a, b: build.where(build("Equal", a, 1), b, a), args)
         if op is Op.CHECKED:  # Gather wraps and checks just as the IR does
-            return build("Gather", build.count_to(self.number(expr.args[1])), args[0])
+            places = build.count_to(self.number(expr.args[1]))
+            return build.pick(places, args[0]) if is_vector else build("Gather", places, args[0])
         if op is Op.CAST:
             return build.cast(args[0], dtype, expr.dtype)
         if op in (Op.WHERE, Op.CASE):

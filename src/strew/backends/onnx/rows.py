@@ -81,7 +81,7 @@ class Table:
         build, emit, ids = self.emit.build, self.emit, self.ids(wrapped=False)
         blank = emit.tensor(ZERO, variables([self.height]))
         last = build("ScatterElements", blank, ids, build.count_to(emit.number(self.count)))
-        return build("Gather", last, ids)
+        return build.pick(last, ids)
 
     def _flat(self, expr: Expr, domain: Shape, leading: int) -> Value:
         tensor, extents = (
