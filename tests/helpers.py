@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
+from hypothesis import note, reject
 from onnx import helper
 
 import strew
@@ -78,6 +79,15 @@ def unoptimized(model, feed):
     settings = ort.options(1)
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.Runner(model.SerializeToString(), settings).run(feed)
+
+
+def expected_of(model, feed):
+    """For a property test: skips the example if ONNX Runtime itself refuses it."""
+    note(onnx.printer.to_text(model.graph))
+    try:
+        return unoptimized(model, feed)
+    except strew.StrewError:
+        reject()
 
 
 def kernels(session):

@@ -145,6 +145,22 @@ def test_no_scatter_names_what_remains():
     assert "Not verified" in message and "--inputs" in message
 
 
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -3e38])
+def test_a_large_fill_does_not_hide_a_difference(fill):
+    expected = np.full(64, fill, "f")
+    expected[:3] = [0, 0.5, 2]
+    for place in range(3):
+        assert comparison.difference(
+            ["y"], [expected], [expected + np.eye(64, dtype="f")[place] / 10]
+        )
+
+
+def test_made_up_sizes_leave_room_for_fixed_indices():
+    feed = {"x": np.zeros((1, 4), "f"), "u": np.zeros((1, 4), "f")}
+    model = build("y = ScatterND(x, i, u)", feed, constants={"i": [[1000]]})
+    assert strew.optimize(model).report.verification.verified
+
+
 def test_a_lost_update_is_a_difference_and_rounding_is_not():
     sums = np.random.default_rng(0).standard_normal(1000, np.float32) * 3
     assert comparison.difference(["y"], [sums], [sums * np.float32(1 + 1e-6)]) is None

@@ -3,6 +3,7 @@
 import importlib
 
 import numpy as np
+import onnx
 import pytest
 from helpers import kernels
 from onnx.backend.test.case import node as registry
@@ -23,6 +24,8 @@ def test_the_cases_were_found():
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_node(case):
+    if case.name.endswith("unpool_export_with_output_shape") and onnx.__version__ < "1.24":
+        pytest.skip("this onnx release expects a result that its own specification contradicts")
     prepared = strew.backend.prepare(case.model)
     assert kernels(prepared.session) == prepared.session.describe()
     for inputs, outputs in case.data_sets:

@@ -3,7 +3,15 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import BFLOAT16, MODELS, assert_same, build, model_feed, small_numbers
+from helpers import (
+    BFLOAT16,
+    MODELS,
+    assert_matches_ort,
+    assert_same,
+    build,
+    model_feed,
+    small_numbers,
+)
 
 import strew
 from strew.checking import comparison
@@ -368,3 +376,33 @@ def test_a_part_of_updates_that_may_be_broadcast(length):
     assert not scatters(
         optimized("u = Expand(v, three)  y = ScatterElements(x, i, u)", feed, constants=constants)
     )
+
+
+@pytest.mark.parametrize(
+    "updates",
+    [
+        "f = Reshape(m, last) c = Cast<to=7>(f) n = ReduceSum(c) u = Expand(d, n) j = Identity(i)",
+        "q = NonZero(m)  j = Transpose(q)  n = Shape<end = 1>(j)  u = Slice(d, v0, n)",
+    ],
+)
+def test_updating_masked_elements_as_the_exporters_spell_it(updates):
+    body = f"""m = Less(x, t)  p = NonZero(m)  i = Transpose(p)  g = GatherND(x, i)  d = Add(g, g)
+        {updates}  y = ScatterND(x, j, u)"""
+    feed = {"x": floats(5, 3), "t": np.zeros((), "f")}
+    assert optimized(body, feed) == {"Add": 1, "Less": 1, "Where": 1}
+    assert_matches_ort(build(body, feed, constants=NUMBERS), feed)
+
+
+def test_a_sum_of_integers_is_not_a_count():
+    body = """m = Cast<to = 9>(k)  p = NonZero(m)  n = ReduceSum(k)  z = ConstantOfShape(n)
+        y = ScatterElements(z, v0, u)"""
+    feed = {"k": np.array([3, 0, 2]), "u": floats(1)}
+    assert_matches_ort(build(body, feed, ["y", "p"], NUMBERS), feed)
+
+
+def test_a_file_format_in_which_initializers_must_be_inputs():
+    feed = {"x": floats(4, 3), "u": floats(1, 3)}
+    model = build("i = Constant<value = int64[1, 1] {1}>()  y = ScatterND(x, i, u)", feed, opset=11)
+    model.ir_version = 3
+    model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
+    onnx.checker.check_model(strew.optimize(model).model)

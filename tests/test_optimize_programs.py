@@ -2,8 +2,8 @@
 
 import onnx
 import pytest
-from helpers import assert_same, unoptimized
-from hypothesis import assume, given, note, settings
+from helpers import assert_same, expected_of, unoptimized
+from hypothesis import given, note, settings
 from programs import ASSIGNMENTS, EVERYTHING, combined, programs, sliced, transposed
 
 import strew
@@ -12,11 +12,7 @@ from strew.backends.onnx import chunks, forms
 
 def check(program, target):
     model, feed = program
-    note(onnx.printer.to_text(model.graph))
-    try:
-        expected = unoptimized(model, feed)
-    except strew.StrewError:
-        assume(False)
+    expected = expected_of(model, feed)
     optimized = strew.optimize(model, target=target, verify=False)
     note(onnx.printer.to_text(optimized.model.graph))
     for actual, wanted in zip(unoptimized(optimized.model, feed), expected, strict=True):

@@ -1,8 +1,7 @@
 """Random graphs, through analysis, fusion and in-place writes, against ONNX Runtime."""
 
-import onnx
-from helpers import assert_same, unoptimized
-from hypothesis import assume, given, note, settings
+from helpers import assert_same, expected_of
+from hypothesis import given, note, settings
 from programs import programs
 
 import strew
@@ -12,11 +11,7 @@ import strew
 @given(programs())
 def test_random_program(low_thresholds, program):
     model, feed = program
-    note(onnx.printer.to_text(model.graph))
-    try:
-        expected = unoptimized(model, feed)
-    except strew.StrewError:
-        assume(False)
+    expected = expected_of(model, feed)
     before = {name: array.copy() for name, array in feed.items()}
     session = strew.Session(model, 2)
     note("\n".join(session.describe()))

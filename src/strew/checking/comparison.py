@@ -40,15 +40,27 @@ def _difference(want: Any, got: Any) -> str | None:
     )
 
 
+def _typical_size(array: dtypes.Array) -> float:
+    """A sum that cancels is only as exact as its terms, whose size a typical element stands for.
+
+    Fills and masked scores, however many and however large, must not count as typical.
+    """
+    sample = np.abs(array.flat[:: max(1, array.size // _SAMPLE)])
+    sizes, counts = np.unique(sample[np.isfinite(sample) & (sample > 0)], return_counts=True)
+    sizes = sizes[counts <= max(1, sample.size // 20)]
+    if not sizes.size:
+        return 0
+    lowest, median = np.quantile(sizes, [0.01, 0.5], method="lower")
+    return float(min(median, 50 * lowest))  # about the same, for normally distributed values
+
+
 def _is_close(want: dtypes.Array, got: dtypes.Array) -> dtypes.Array:
     if dtypes.kind(want.dtype) not in ("float", "complex"):
         return np.asarray((want == got) | ((want != want) & (got != got)))
     tolerance = _TOLERANCES.get(want.dtype.name, _DEFAULT_TOLERANCE)
     if dtypes.is_half(want.dtype):
         want, got = want.astype(np.float32), got.astype(np.float32)
-    # A sum that cancels is only as exact as its terms, whose size a typical element stands for.
-    sizes = np.abs(want.flat[:: max(1, want.size // _SAMPLE)])
-    sizes = sizes[np.isfinite(sizes) & (sizes > 0) & (sizes < 1e30)]
-    typical = np.median(sizes) if sizes.size else 0
     with np.errstate(all="ignore"):
-        return np.asarray(np.isclose(got, want, tolerance, tolerance * typical, equal_nan=True))
+        return np.asarray(
+            np.isclose(got, want, tolerance, tolerance * _typical_size(want), equal_nan=True)
+        )

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from strew.ir import host
-from strew.ir.expr import Buffer, Expr, Op, find, loaded, symbols, walk
+from strew.ir import algebra, host
+from strew.ir.expr import ONE, Buffer, Expr, Op, find, loaded, symbols, walk
 from strew.ir.facts import conjuncts
 from strew.ir.program import Program
 from strew.ir.statements import Scatter, described
@@ -33,7 +33,8 @@ class Sizer:
         self._leaders = {
             symbol: symbol for symbol in symbols(*shapes, *exprs) if self.is_known(symbol)
         }
-        conditions = (r.condition for statement in program.statements for r in statement.requires)
+        conditions = [r.condition for statement in program.statements for r in statement.requires]
+        conditions += [fit for check in find(Op.CHECKED, *exprs) for fit in _fits(check)]
         parts = dict.fromkeys(part for condition in conditions for part in conjuncts(condition))
         self._conditions = [part for part in parts if self.is_known(part)]
         self._holds = host.evaluator(self._conditions)
@@ -92,7 +93,13 @@ class Sizer:
         leaders = self._leaders_in([condition])
         for leader in sorted(leaders, key=lambda s: (s in aimed, -s.payload[0].serial)):
             now = sizes[leader]
-            options = {*seen, *range(now - _NEARBY, now + _NEARBY), now * 2, now // 2}
+            options = {
+                *seen,
+                *(n + 1 for n in seen),
+                *range(now - _NEARBY, now + _NEARBY),
+                now * 2,
+                now // 2,
+            }
             options |= {a * b for a in seen for b in (2, 3, 4)} | {
                 a // b for a in seen for b in (2, 3, 4)
             }
@@ -114,3 +121,10 @@ class Sizer:
 
     def _leaders_in(self, exprs: Sequence[Expr]) -> list[Expr]:
         return list(dict.fromkeys(self._leader(s) for s in symbols(*exprs) if s in self._leaders))
+
+
+def _fits(check: Expr) -> list[Expr]:
+    """That the last of a run of indices is in range, if dimensions alone decide it."""
+    index, extent = check.args
+    last = algebra.substitute(index, {v: algebra.sub(v.extent, ONE) for v in index.variables})
+    return [algebra.less(last, extent)] if last.is_invariant else []

@@ -137,7 +137,7 @@ class Rewriter:
     """Rebuilds expressions from the leaves up.
 
     A node in `replacements` is swapped whole, and its replacement is left as it is.
-    `after` sees every other node once its operands are done.
+    `after` sees every other node that is not invariant, once its operands are done.
     """
 
     def __init__(
@@ -145,8 +145,12 @@ class Rewriter:
     ) -> None:
         self._done = dict(replacements)
         self._after = after
+        # Spelled-out dimensions can be large, and few rewrites touch them.
+        self._keeps_invariants = not any(key.is_invariant for key in replacements)
 
     def __call__(self, expr: Expr) -> Expr:
+        if self._keeps_invariants and expr.is_invariant:
+            return expr
         result = self._done.get(expr)
         if result is None:
             is_lazy = expr.op is Op.CASE or (expr.op is Op.WHERE and not expr.has(Op.CHECKED))

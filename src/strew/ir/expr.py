@@ -7,6 +7,7 @@ Build them with `algebra`, which simplifies; `node` here does not.
 from __future__ import annotations
 
 import enum
+import functools
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -50,6 +51,14 @@ class Op(enum.IntEnum):
     FOLD = enum.auto()  # args: (initial, variable, start, stop, term); payload: the combining Op
     PARAM = enum.auto()  # a kernel's scalar argument; payload: (number, is nonnegative)
     TASK = enum.auto()  # the number of the running piece of a split loop
+
+
+@functools.cache
+def _mask(ops: tuple[Op, ...]) -> int:
+    return sum(1 << op for op in ops)
+
+
+_VARYING = _mask((Op.VAR, Op.LOAD, Op.CHECKED, Op.TASK))
 
 
 class Value:
@@ -127,7 +136,7 @@ class Expr:
 
     def has(self, *ops: Op) -> bool:
         """Whether this node or one below it is of one of these kinds."""
-        return any(self.ops >> op & 1 for op in ops)
+        return bool(self.ops & _mask(ops))
 
     @property
     def extent(self) -> Expr:
@@ -154,7 +163,7 @@ class Expr:
     @property
     def is_invariant(self) -> bool:
         """Whether dimensions and items alone decide the value."""
-        return not self.has(Op.VAR, Op.LOAD, Op.CHECKED, Op.TASK)
+        return not self.ops & _VARYING
 
     def __repr__(self) -> str:
         shown = [] if self.payload is None else [repr(self.payload)]
@@ -223,22 +232,27 @@ def load(buffer: Buffer, coords: Iterable[Expr]) -> Expr:
     return node(Op.LOAD, args, buffer.dtype, buffer)
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every distinct node under the roots, operands first. Extents of variables are included."""
+def walk(*roots: Expr, holding: int = -1) -> Iterator[Expr]:
+    """Every distinct node under the roots, operands first. Extents of variables are included.
+
+    Only the nodes whose `ops` meet the mask `holding` are entered.
+    """
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
         current, finished = stack.pop()
         if finished:
             yield current
-        elif current not in seen:
+        elif current.ops & holding and current not in seen:
             seen.add(current)
             stack.append((current, True))
             stack.extend((arg, False) for arg in reversed(current.args))
 
 
 def find(op: Op, *roots: Expr) -> list[Expr]:
-    return [found for found in walk(*roots) if found.op is op]
+    # `ops` leaves out the extents of variables, and those hold only what is invariant.
+    holding = 1 << op if 1 << op & _VARYING else _mask((op, Op.VAR))
+    return [found for found in walk(*roots, holding=holding) if found.op is op]
 
 
 def loaded(*roots: Expr) -> list[Buffer]:

@@ -36,7 +36,14 @@ def masked_axes(scatter: Scatter, program: Program) -> MaskedAxes | None:
     return None
 
 
-def selected_value(scatter: Scatter, mask: MaskedAxes, program: Program) -> Expr | None:
+def selection(scatter: Scatter, program: Program) -> tuple[MaskedAxes, Expr] | None:
+    """The mask and the value of the Where that a scatter amounts to, if it does."""
+    mask = masked_axes(scatter, program)
+    value = mask and _selected_value(scatter, mask, program)
+    return (mask, value) if mask and value else None
+
+
+def _selected_value(scatter: Scatter, mask: MaskedAxes, program: Program) -> Expr | None:
     """What a selected element becomes, over the result's own variables.
 
     None if that depends on how many selected elements come before it.

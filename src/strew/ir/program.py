@@ -53,6 +53,7 @@ class Program:
         self.constants: dict[Value, Callable[[], Array]] = {}
         self._opened: dict[Buffer, Constant] = {}
         self._known: dict[tuple[object, ...], Buffer] = {}
+        self._masks: dict[tuple[object, Shape, Expr], Buffer] = {}
         self._serials = itertools.count(1)
 
     def emptied(self) -> "Program":
@@ -97,10 +98,20 @@ class Program:
         self.add(replace(scatter, origin=origin))
 
     def add_positions(self, out: Buffer, mask: Buffer, label: str, origin: object = None) -> None:
-        """`out` has a row for each axis of the mask, and an extent of its own for the count."""
+        """`out` has a row for each of its axes, and `count_of` it or a symbol for columns."""
+        positions = Positions(out, variables(mask.shape), self._truth(mask))
+        positions = replace(positions, label=label, operands=(mask,), origin=origin)
+        first = self._masks.setdefault((self.scope, mask.shape, positions.value), out)
         out.points_into = mask.shape
-        positions = Positions(out, variables(mask.shape), algebra.cast(element(mask), dtypes.BOOL))
-        self.add(replace(positions, label=label, operands=(mask,), origin=origin))
+        self.add(positions if first is out else redefined(positions, element(first)))
+
+    def count_of(self, mask: Buffer) -> Expr | None:
+        """How many elements of a mask are set, if its positions have been listed."""
+        listed = self._masks.get((self.scope, mask.shape, self._truth(mask)))
+        return None if listed is None else listed.shape[1]
+
+    def _truth(self, mask: Buffer) -> Expr:
+        return self.expand(algebra.cast(element(mask), dtypes.BOOL))
 
     def add(self, statement: Statement) -> None:
         undecided = tuple(r for r in statement.requires if r.condition is not TRUE)

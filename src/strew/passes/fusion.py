@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from strew.ir import algebra, dtypes, facts, loops
-from strew.ir.expr import ONE, Buffer, Expr, Op, Value, find, loaded, walk
+from strew.ir.expr import ONE, Buffer, Expr, Op, Value, find, loaded, symbols, walk
 from strew.ir.program import MAX_EXPRESSION, Program, is_view
 from strew.ir.statements import Gather, Loop, Positions, Requirement, Scatter, Statement, described
 from strew.passes.claims import Claims
@@ -86,9 +86,10 @@ class _Walk:
 
     def _visit(self, statement: Statement) -> None:
         self._live.update(statement.operands, loaded(*statement.expressions))
-        for item in find(Op.ITEM, *described(statement)):
-            self._live.add(item.payload[0])
-            self._stored.add(item.payload[0])
+        for symbol in symbols(*described(statement)):
+            self._live.add(symbol.payload[0])
+            if symbol.op is Op.ITEM:
+                self._stored.add(symbol.payload[0])
         if isinstance(statement, Gather):
             self._place(statement)
         elif isinstance(statement, Scatter):

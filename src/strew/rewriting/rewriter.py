@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import onnx_ir
 
 from strew.backends.onnx import unranked
-from strew.backends.onnx.builder import MIN_OPSET, PREFIX, Builder, computing_type
+from strew.backends.onnx.builder import MIN_OPSET, Builder, is_emitted, needs_widening
 from strew.backends.onnx.expressions import Emitter
-from strew.backends.onnx.forms import Forms
+from strew.backends.onnx.forms import Forms, needs_no_scatter
 from strew.backends.onnx.targets import Target
 from strew.frontends.onnx import editing, inference
 from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.reader import Reader, is_op
-from strew.ir import boxes, dtypes, facts, masks, printer, strides
+from strew.ir import boxes, facts, printer, strides
 from strew.ir.expr import ONE, Buffer, Op, Value, symbols
 from strew.ir.program import Program, is_view
 from strew.ir.rows import has_distinct_rows
@@ -94,15 +94,9 @@ class Rewriter:
         graph.sort()
 
     def _transformed(self) -> Program:
-        def needs_no_scatter(scatter: Scatter) -> bool:
-            mask = masks.masked_axes(scatter, program)
-            return bool(
-                boxes.box_of(scatter) or (mask and masks.selected_value(scatter, mask, program))
-            )
-
         def may_lay_out(scatter: Scatter, transposes_cancel: bool) -> bool:
             moves_rows = scatter.origin.op_type == "ScatterND" and scatter.reduce.combine is None
-            return needs_no_scatter(scatter) or (
+            return needs_no_scatter(scatter, program) or (
                 moves_rows and transposes_cancel and self._target.has_scatters
             )
 
@@ -168,7 +162,7 @@ class Rewriter:
         reason = None
         if form.has_scatter and node.op_type in ("MaxUnpool", "TensorScatter"):
             reason = "its places depend on data, and the operator is made for this"
-        elif PREFIX in (node.name or "") and form.has_scatter and not is_racy:
+        elif is_emitted(node) and form.has_scatter and not is_racy:
             reason = "it is part of an earlier rewrite"
         elif (
             form.operator
@@ -176,8 +170,9 @@ class Rewriter:
             and not must_order
             and (is_rows or form.operator != "ScatterND")
         ):
-            reason = "its places depend on data" if may_repeat else "its places are not a slice"
-            reason += ", and it is safe and as fast as any other form"
+            is_data = any(coord.has(Op.LOAD) for coord in scatter.coords)
+            reason = "its places depend on data" if is_data else "its places are not a slice"
+            reason += ", and no faster form applies"
         if reason is not None and not is_changed:
             self._note(node, scatter, f"kept: {reason}")
             return None
@@ -189,9 +184,7 @@ class Rewriter:
         declared = self._reader.type_of(statement.operands[0], inference.ExtentNames())
         dtype = None if declared is None else inference.dtype_of(declared)
         reduction = node.attributes.get_string("reduction", "none")
-        is_narrow = (
-            dtype is not None and not dtypes.is_integer(dtype) and computing_type(dtype) != dtype
-        )
+        is_narrow = dtype is not None and needs_widening(dtype)
         is_racy = node.op_type == "ScatterND" and self._target.rows_race
         needs_repair = (
             (is_racy or is_narrow)

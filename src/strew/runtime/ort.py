@@ -110,8 +110,14 @@ def lacks_kernel(error: StrewError) -> bool:
 
 @functools.cache
 def _newest_opset() -> int:
-    schemas = _pybind_state.get_all_operator_schema()
-    return int(max(schema.since_version for schema in schemas if schema.domain == ""))
+    """Found by trying, since a release also knows the schemas of opsets that it refuses."""
+    for opset in range(onnx.defs.onnx_opset_version(), _SAFE_OPSET, -1):
+        header = f'<ir_version: {_IR_VERSION}, opset_import: ["": {opset}]>'
+        model = onnx.parser.parse_model(f"{header} g (float x) => (float y) {{ y = Neg(x) }}")
+        with contextlib.suppress(ModelError):
+            _open(model.SerializeToString(), options(1))
+            return opset
+    return _SAFE_OPSET
 
 
 def to_value(array: Array) -> onnxruntime.OrtValue:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from strew.ir.dtypes import FLOAT32, INT32, INT64, DType
 
 # The first opset in which Slice, Range and TopK take their arguments as tensors.
 MIN_OPSET = 11
-PREFIX = "strew_"
+_PREFIX = "strew_"
 
 T = TypeVar("T")
 Operand = Value | int | Sequence[int]  # plain integers become int64 constants
@@ -30,9 +31,19 @@ def computing_type(dtype: DType) -> DType:
     return dtype
 
 
+def needs_widening(dtype: DType) -> bool:
+    """Whether ONNX Runtime's scatters refuse to reduce in this type."""
+    return dtypes.is_half(dtype) or dtype == dtypes.BOOL
+
+
+def is_emitted(node: onnx_ir.Node) -> bool:
+    return re.search(rf"(^|/){_PREFIX}{node.op_type}_\d+$", node.name or "") is not None
+
+
 class Builder:
     def __init__(self, model: onnx_ir.Model, taken_names: set[str | None]) -> None:
         self.opset: int = model.opset_imports.get("", 1)
+        self._has_free_initializers = model.ir_version >= 4  # before, each had to be an input too
         self.made: set[onnx_ir.Node] = set()
         self._main, self._taken, self._serials = model.graph, taken_names, itertools.count()
         self._owner = ""
@@ -80,11 +91,17 @@ class Builder:
             tensor = onnx_ir.Tensor(array, name=self._name("const"))
             known = {"type": onnx_ir.TensorType(tensor.dtype), "shape": tensor.shape}
             self._constants[key] = Value(name=tensor.name, const_value=tensor, **known)  # type: ignore[arg-type]
-            self._main.register_initializer(self._constants[key])
+            if self._has_free_initializers:
+                self._main.register_initializer(self._constants[key])
+            else:
+                node = onnx_ir.node(
+                    "Constant", [], {"value": tensor}, outputs=[self._constants[key]]
+                )
+                self._main.append(node)
         return self._constants[key]
 
     def _name(self, stem: str) -> str:
-        names = (f"{PREFIX}{stem}_{serial}" for serial in self._serials)
+        names = (f"{_PREFIX}{stem}_{serial}" for serial in self._serials)
         return next(name for name in names if name not in self._taken)
 
     def copy(self, value: Value) -> Value:
@@ -118,13 +135,13 @@ class Builder:
         return self("Concat", *parts, axis=axis)
 
     def reshape(self, value: Value, shape: Operand) -> Value:
-        is_fixed = not isinstance(shape, Value) or shape.const_value is not None
-        fixed = (
-            shape.const_value.numpy() if isinstance(shape, Value) and shape.const_value else shape
-        )
-        may_be_zero = not is_fixed or not np.all(np.asarray(fixed))
-        literal = {"allowzero": 1} if may_be_zero and self.opset >= 14 else {}
-        return self("Reshape", value, shape, **literal)
+        shape = shape if isinstance(shape, Value) else self.constant(shape)
+        if shape.const_value is not None and shape.const_value.numpy().all():
+            return self("Reshape", value, shape)
+        if self.opset >= 14:
+            return self("Reshape", value, shape, allowzero=1)
+        # A zero would copy the input's extent. The extent that -1 stands for is then zero.
+        return self("Reshape", value, self("Where", self("Equal", shape, 0), -1, shape))
 
     def where(
         self, condition: Value, then: Operand, otherwise: Operand, dtype: DType = INT64

@@ -14,7 +14,7 @@ from strew.ir.expr import ONE, TRUE, ZERO, Expr, Op, Shape, const, variables
 from strew.ir.movement import Span
 from strew.ir.polynomial import difference, product, total
 
-# Interleaving takes one piece for each step. Beyond this a Gather is smaller.
+# Interleaving takes one piece for each step. Beyond this, each write is made on its own.
 _MAX_PHASES = 16
 
 Region = tuple[Span, ...]
@@ -98,10 +98,10 @@ class Assembly:
         spans = [span for span, _ in tiling.parts]
         if spans[0].step is ONE:
             pieces = [(span, self._part(inner, region, axis, span)) for span, inner in tiling.parts]
-        elif (start := _window(spans, extent)) is not None:
-            pieces = [self._interleaved(tiling, region, start)]
+        elif len(spans) > 1:
+            pieces = [self._interleaved(tiling, region, _window(spans, extent) or ZERO)]
         else:
-            return self._gathered(tiling, region)
+            pieces = [self._strided(tiling, region)]
         joined, position = [], ZERO
         for span, piece in [*pieces, (Span(extent, ONE, ZERO), None)]:
             if not bounds.at_most(span.start, position):
@@ -139,19 +139,23 @@ class Assembly:
         shape = [product(step, count) if a == axis else span.count for a, span in enumerate(region)]
         return Span(start, ONE, shape[axis]), build.reshape(stacked, self._emit.numbers(shape))
 
-    def _gathered(self, cut: Cut, region: Region) -> Value:
-        """Any one strided span: pick each element from the base or from the piece after it."""
-        ((span, inner),), axis, build = cut.parts, cut.axis, self._emit.build
-        (var,) = variables([self._shape[axis]])
-        offset = difference(var, span.start)
-        place = algebra.floordiv(offset, span.step)
-        is_hit = algebra.all_of(
-            [
-                algebra.equal(algebra.mod(offset, span.step), ZERO),
-                algebra.less(const(-1), place),
-                algebra.less(place, span.count),
-            ]
-        )
-        source = self._emit.tensor(algebra.where(is_hit, total(var.extent, place), var), (var,))
-        both = build.concat([self._untouched(region), self._part(inner, region, axis, span)], axis)
-        return build("Gather", both, source, axis=axis)
+    def _strided(self, cut: Cut, region: Region) -> tuple[Span, Value]:
+        """Fold the axis into rows of one step, padded if need be, and replace the first column."""
+        emit, build, axis, ((span, inner),) = self._emit, self._emit.build, cut.axis, cut.parts
+
+        def shape(*extents: Expr) -> list[Expr]:
+            counts = [other.count for other in region]
+            return [*counts[:axis], *extents, *counts[axis + 1 :]]
+
+        whole = product(span.step, span.count)
+        room = algebra.maximum(difference(self._shape[axis], span.start), ZERO)
+        window = Span(span.start, ONE, algebra.minimum(whole, room))
+        base, is_short = self._part(None, region, axis, window), window.count is not whole
+        if is_short:
+            padding = variables(shape(difference(whole, window.count)))
+            base = build.concat([base, emit.tensor(const(0, self._base.dtype), padding)], axis)
+        folded = build.reshape(base, emit.numbers(shape(span.count, span.step)))
+        first = build.unsqueeze(self._part(inner, region, axis, span), axis + 1)
+        folded = build.concat([first, build.slice(folded, [1], axis=axis + 1)], axis + 1)
+        flat = build.reshape(folded, emit.numbers(shape(whole)))
+        return window, build.slice(flat, [0], emit.number(window.count), axis) if is_short else flat

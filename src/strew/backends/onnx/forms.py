@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from onnx_ir import Value
 
 from strew.backends.onnx import chunks, concats, rows, scatterless
-from strew.backends.onnx.builder import computing_type
+from strew.backends.onnx.builder import computing_type, needs_widening
 from strew.backends.onnx.expressions import Emitter
 from strew.backends.onnx.targets import Target
 from strew.ir import algebra, bounds, boxes, dtypes, facts, masks, reductions
@@ -31,6 +31,12 @@ class Form:
     emit: Callable[[], Value]
     has_scatter: bool = True
     operator: str | None = None  # if it does no more than this scatter does
+
+
+def needs_no_scatter(scatter: Scatter, program: Program) -> bool:
+    return bool(
+        ZERO in scatter.extents or boxes.box_of(scatter) or masks.selection(scatter, program)
+    )
 
 
 class Forms:
@@ -58,9 +64,8 @@ class Forms:
                 what = "an elementwise operator" if scatter.reduce.combine else "its updates"
                 summary = f"replaced by {what}: it writes every element"
             return Form(summary, functools.partial(self._concatenated, scatter), has_scatter=False)
-        mask = masks.masked_axes(scatter, self._program)
-        if mask and (value := masks.selected_value(scatter, mask, self._program)):
-            select = functools.partial(self._selected, scatter, mask, value)
+        if selection := masks.selection(scatter, self._program):
+            select = functools.partial(self._selected, scatter, *selection)
             return Form("replaced by Where", select, has_scatter=False)
         return None
 
@@ -69,9 +74,8 @@ class Forms:
         if form := self.without_scatter(scatter):
             return form
         dtype = scatter.out.dtype
-        is_narrow = computing_type(dtype) != dtype and (
-            not dtypes.is_integer(dtype) or not self._target.has_scatters
-        )
+        has_scatters = self._target.has_scatters
+        is_narrow = needs_widening(dtype) if has_scatters else computing_type(dtype) != dtype
         if scatter.reduce.combine and (
             is_narrow or scatter.reduce.averages or not scatter.include_self
         ):

@@ -6,7 +6,7 @@ from strew.errors import InputError
 from strew.frontends.onnx.call import Call, Lowering, NotDescribed, fixed
 from strew.ir import algebra, bounds, dtypes, movement
 from strew.ir.algebra import equal, negate, where
-from strew.ir.expr import ONE, ZERO, Expr, Op, Shape, const, load, variables
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variables
 from strew.ir.facts import element
 from strew.ir.movement import Read, Span, normalize_axis
 from strew.ir.polynomial import difference, product, total
@@ -174,6 +174,24 @@ def _concat(call: Call) -> Read:
     return movement.concatenate(parts, normalize_axis(call.attribute("axis", 1), parts[0].rank))
 
 
+def _count(call: Call) -> Read:
+    """The sum of a whole mask is the number of its positions, if those have been listed."""
+    source = mask = call.tensor(0)
+    while call.program.count_of(mask) is None or mask.dtype != dtypes.BOOL:
+        view = call.program.definition(mask)
+        if view is None or view.origin.op_type not in ("Cast", "Flatten", "Reshape"):
+            raise NotDescribed
+        inner = view.operands[0]
+        # A cast from bool keeps the count. One to bool, from another type, does not keep the sum.
+        if not isinstance(inner, Buffer) or inner.dtype not in (mask.dtype, dtypes.BOOL):
+            raise NotDescribed
+        mask = inner
+    sums_all = not call.axes(1, "axes") and not call.attribute("noop_with_empty_axes", 0)
+    if not (sums_all and source.dtype == dtypes.INT64 and (count := call.program.count_of(mask))):
+        raise NotDescribed
+    return Read((ONE,) * source.rank * call.attribute("keepdims", 1), count)
+
+
 # These read only their operand's shape.
 MEASURES: dict[str, Lowering] = {
     "Shape": _shape,
@@ -187,6 +205,7 @@ MOVEMENTS: dict[str, Lowering] = {
     "Flatten": _flatten,
     "Identity": _identity,
     "Range": _range,
+    "ReduceSum": _count,
     "Reshape": _reshape,
     "Slice": _slice,
     "Split": _split,

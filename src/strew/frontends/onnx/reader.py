@@ -166,7 +166,8 @@ class Reader:
             return self._splice(node, "then_branch" if condition.all() else "else_branch")
         mask = inputs[0] if is_op(node, ["NonZero"]) and inputs else None
         if isinstance(mask, Buffer) and mask.rank and dtypes.kind(mask.dtype) in REAL:
-            out = self._buffer(node.outputs[0], dtypes.INT64, [const(mask.rank), None])
+            count = self.program.count_of(mask)
+            out = self._buffer(node.outputs[0], dtypes.INT64, [const(mask.rank), count])
             return self.program.add_positions(out, mask, label, node)
         rank, is_checked = None, node.op_type in INDEXING and node.graph is self.model.graph
         is_skipped = is_op(node, SCATTERS) and self.rewrites is not None and not self.rewrites(node)
