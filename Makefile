@@ -17,6 +17,7 @@ bench: .venv/installed-bench
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/session.py $(MODELS)
 	$(BIN)/python benchmarks/optimize.py $(MODELS)
+	$(BIN)/python benchmarks/scatters.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -66,6 +66,7 @@ SCATTER_ROWS = 'column = Unsqueeze(ids, one)  y = ScatterND<reduction="add">(x, 
         (7, 40_000, 32, "uniform"),
         (1000, 300_000, 1, "uniform"),
         (200_000, 300_000, 1, "uniform"),
+        (70_000, 900_000, 1, "sorted"),
         (100_000, 2000, 24, "uniform"),
     ],
 )

@@ -136,7 +136,8 @@ class Arithmetic:
         if op in (Op.MIN, Op.MAX):  # a NaN on the left survives the first select
             old, new = args
             beats = self.binary("fcmp olt" if op is Op.MIN else "fcmp ogt", dtype, new, old)
-            best = self.select(beats, dtype, new, old)
+            # Frozen, or LLVM merges the two selects into a branch that cannot be predicted.
+            best = self._code(f"freeze {self.type(dtype)} {self.select(beats, dtype, new, old)}")
             return self.select(self.binary("fcmp uno", dtype, new, new), dtype, new, best)
         if op is Op.NEG:
             return self._code(f"fneg {self.type(dtype)} {args[0]}")

@@ -35,6 +35,11 @@ def _nest(scatter: Scatter, target: Expr, value: Expr) -> Nest:
     return Nest(scatter.domain, target, value, independent, product(*scatter.extents[tied[0] :]))
 
 
+def has_parallel_loop(scatter: Scatter) -> bool:
+    first = next((var for var in scatter.domain if var.extent is not ONE), None)
+    return first in facts.separated(scatter)
+
+
 class InPlace:
     """Starts from the base and applies the updates in order. A donated base is not copied."""
 

@@ -83,7 +83,8 @@ class Emitter:
                 # A prefetch cannot fault, so its address needs no check.
                 unchecked = algebra.Rewriter({}, lambda e: e.args[0] if e.op is Op.CHECKED else e)
                 first = self._address(row, self.value(unchecked(row.args[0])))
-                for offset in range(0, min(span, 8 * _CACHE_LINE) + 1, _CACHE_LINE):
+                # A row that does not start on a line ends in one more.
+                for offset in sorted({*range(0, span, _CACHE_LINE), span}):
                     line = ("ptr", code.address("i8", first, offset))
                     code.call("void", "llvm.prefetch.p0", line, ("i32", 0), ("i32", 3), ("i32", 1))
 

@@ -38,6 +38,9 @@ _MAX_ROWS_PER_UPDATE = 4
 _MAX_COPY_BYTES = 256 * 1024
 _UPDATES_PER_COPY = 16
 _MAX_CHUNKS = 32
+# Larger copies still pay where nothing else lets threads share the work.
+_UPDATES_PER_LARGE_COPY = 4
+_MAX_LARGE_CHUNKS = 4
 
 
 @dataclass
@@ -183,6 +186,9 @@ class _ScatterRunner:
         if self._has_rows and is_whole and is_dense and self._sorts(width):
             largest = max(updates, rows, *self._reach(sizes))
             return self._grouped_by(dtypes.INT32 if largest < 2**31 else dtypes.INT64).bind(sizes)
+        chunks = min(_MAX_LARGE_CHUNKS, points // max(TINY, size * _UPDATES_PER_LARGE_COPY))
+        if chunks > 1 and scatter.reduce.combine and not direct.has_parallel_loop(scatter):
+            return self._private.bind(sizes, chunks)
         return self._direct(sizes)
 
     def _sorts(self, width: int) -> bool:
