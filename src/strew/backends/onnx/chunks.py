@@ -28,6 +28,7 @@ _MIN_SHARED_WIDTH = 32
 MIN_WIDTH = 8
 _MIN_ELEMENTS = 1 << 16
 _MIN_UPDATES = 64
+_MAX_BLOCKS = 64
 
 _OPERATORS = {Op.ADD: ("Add", "ReduceSum"), Op.MUL: ("Mul", "ReduceProd")}
 _OPERATORS |= {Op.MIN: ("Min", "ReduceMin"), Op.MAX: ("Max", "ReduceMax")}
@@ -97,7 +98,9 @@ def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr) -> Value:
         return [build.constant([])] * len(_Chunks._fields)
 
     def plan() -> Sequence[Value]:
-        return build.branch(is_large, lambda: _plan(build, table.ids()), unused)
+        return build.branch(
+            is_large, lambda: _plan(build, table.ids(), emit.number(table.height)), unused
+        )
 
     chunks = _Chunks(*build.once(("chunks", table.rows.identity, is_large), plan))
     is_fast = is_large
@@ -112,18 +115,40 @@ def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr) -> Value:
     )[0]
 
 
-def sort(build: Builder, keys: Value) -> Sequence[Value]:
-    """The keys in order, and their positions. ONNX has equal keys keep their order."""
-    return build.several("TopK", 2, keys, build("Shape", keys), largest=0)
+def _sort(build: Builder, ids: Value, height: Value) -> Value:
+    """The positions of the ids in stable order. They lie below `height`.
+
+    TopK sorts short blocks side by side, far faster than one long one. Counting each id in each
+    block then says where that block's run of it belongs.
+    """
+    count = build("Shape", ids)
+    blocks = build(
+        "Min", build("Add", build("Div", count, build("Add", height, 1)), 2), _MAX_BLOCKS
+    )
+    length = build("Add", build("Div", count, blocks), 1)
+    size = build("Mul", blocks, length)
+    padded = build.concat([ids, build("Expand", height, build("Sub", size, count))])
+    grid = build.reshape(padded, build.concat([blocks, length]))
+    keys, places = build.several("TopK", 2, grid, length, largest=0)
+    block, ranks = build.unsqueeze(build.count_to(blocks), 1), build.count_to(size)
+    cells = build.reshape(build("Add", build("Mul", keys, blocks), block), [-1])
+    origins = build.reshape(build("Add", places, build("Mul", block, length)), [-1])
+    table = build("Expand", 0, build("Mul", build("Add", height, 1), blocks))
+    counts = build("ScatterElements", table, cells, build("Expand", 1, size), reduction="add")
+    lasts = build("ScatterElements", table, cells, ranks)
+    shifts = build("Sub", build("CumSum", counts, 0), build("Add", lasts, 1))
+    targets = build("Add", build.pick(shifts, cells), ranks)
+    return build.slice(build("ScatterElements", ranks, targets, origins), [0], count)
 
 
-def _plan(build: Builder, ids: Value) -> _Chunks:
+def _plan(build: Builder, ids: Value, height: Value) -> _Chunks:
     def where(mask: Value) -> Value:
         return build.squeeze(build("NonZero", mask), 0)
 
     at = build.pick
     count = build("Shape", ids)
-    ids, order = sort(build, ids)
+    order = _sort(build, ids, height)
+    ids = at(ids, order)
     is_start = build("Greater", ids, build.concat([[-1], build.slice(ids, [0], [-1])]))
     starts = where(is_start)
     stops = build.concat([build.slice(starts, [1]), count])

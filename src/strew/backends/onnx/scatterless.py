@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from onnx_ir import Value
 
 from strew.backends.onnx.builder import Builder
-from strew.backends.onnx.chunks import sort
 from strew.backends.onnx.expressions import Emitter
 from strew.backends.onnx.rows import Table, on_whole_rows
 from strew.ir import algebra, dtypes, facts
@@ -23,13 +22,18 @@ def _replace(emit: Emitter, scatter: Scatter) -> Value:
     return table.result(build("Gather", build.concat([table.updates(), table.base()]), sources))
 
 
+def _sort(build: Builder, keys: Value) -> Sequence[Value]:
+    """The keys in order, and their positions. ONNX has equal keys keep their order."""
+    return build.several("TopK", 2, keys, build("Shape", keys), largest=0)
+
+
 def _last_writers(build: Builder, ids: Value, height: Value) -> Value:
     """For each row, the position of its last update, or else the updates' count plus its own.
 
     A marker for each row is sorted in behind that row's updates, so the last one lies before it.
     """
     count, rows = build("Shape", ids), build.count_to(height)
-    _, order = sort(build, build.concat([ids, rows]))
+    _, order = _sort(build, build.concat([ids, rows]))
     _, markers = build.several("TopK", 2, build("Neg", order), height, largest=0)
     markers = build("Slice", markers, [-1], [-dtypes.INT64_MAX], [0], [-1])
     before = build("Gather", order, build("Sub", markers, 1))
@@ -40,7 +44,7 @@ def _reduce(emit: Emitter, scatter: Scatter) -> Value:
     """A scan within each group of the sorted updates, whose reach doubles in each round."""
     table, build, dtype = Table(emit, scatter), emit.build, scatter.out.dtype
     (accumulator,) = scatter.reduce.accumulators(dtype)
-    ids, order = sort(build, table.ids())
+    ids, order = _sort(build, table.ids())
     count, neutral = build("Shape", ids), table.row_of(accumulator.identity)
     positions = build.count_to(count)
 
