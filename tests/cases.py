@@ -89,6 +89,8 @@ def selection(build, data):
             for a, n in enumerate(shape)
         ]
         narrow = [n if a == axis or form == "elements" else 1 for a, n in enumerate(extents)]
+        if draw(st.sampled_from([False, False, True])):  # one index for a whole run of updates
+            narrow[axis] = 1
         ids = build.ids(shape[axis], narrow)
         index = build.view(
             movement.expand(build.tensor("ids", ids), tuple(map(build.extent, extents)))

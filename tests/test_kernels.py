@@ -136,3 +136,11 @@ def test_sixteen_bit_floats_convert_exactly(monkeypatch, dtype, in_hardware):
         )
         assert_same(elementwise(lambda v: algebra.cast(v, dtype), between), between.astype(dtype))
     codegen.compile_nest.cache_clear()
+
+
+@pytest.mark.parametrize("places", [[0] * 6, [1, 1, 1, 0, 0, 0]])
+@pytest.mark.parametrize("width", [1, 8])
+def test_consecutive_updates_of_one_known_place(places, width):
+    feed = {"x": np.zeros((2, width), "f"), "u": np.ones((6, width), "f")}
+    (y,) = run(SCATTER_ROWS, feed, constants={"one": [1], "ids": places}, static=True)
+    assert_same(y[:, 0], np.bincount(places, minlength=2).astype("f"))

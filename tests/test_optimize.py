@@ -406,3 +406,11 @@ def test_a_file_format_in_which_initializers_must_be_inputs():
     model.ir_version = 3
     model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
     onnx.checker.check_model(strew.optimize(model).model)
+
+
+def test_a_slice_of_a_flattened_tensor_that_is_empty():
+    body = (
+        "f = Flatten<axis = 0>(x)  s = Slice(f, v0, v1, v1)  y = ScatterElements<axis = 1>(s, i, u)"
+    )
+    feed = {"x": floats(1, 0, 3), "u": floats(1, 0)}
+    optimized(body, feed, constants={"i": np.zeros((1, 0), np.int64)}, static={"x": [0, 2]})

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from strew.ir import algebra, dtypes, host, printer, strides
+from strew.ir import algebra, bounds, dtypes, host, printer, strides
 from strew.ir.constants import Constant
 from strew.ir.dtypes import INT64, Array, DType
 from strew.ir.expr import (
@@ -219,7 +219,10 @@ class Program:
         value = self.inline(gather, expr.args, nesting - 1)
         is_free = is_view(gather.value) or is_view(value)
         if self.keeps_reshapes and value.op is Op.LOAD and not dtypes.is_integer(value.dtype):
-            is_free &= strides.is_plain(value)
+            # A fixed coordinate is known to be in range only while the view is not empty.
+            placed = zip(value.args, value.payload.shape, strict=True)
+            is_inside = all(bounds.within(at, n) for at, n in placed if at.is_invariant)
+            is_free &= is_inside and strides.is_plain(value)
         return value if is_free and value.size <= MAX_EXPRESSION else expr
 
     @staticmethod

@@ -14,7 +14,7 @@ from strew.backends.cpu.arithmetic import Arithmetic, element_type, shuffle, vec
 from strew.backends.cpu.assembler import Assembler
 from strew.ir import algebra, bounds, dtypes, polynomial
 from strew.ir.dtypes import BOOL, INT64
-from strew.ir.expr import Buffer, Expr, Op, Shape, find
+from strew.ir.expr import Buffer, Expr, Op, Shape, find, loaded
 
 FAULT = "fault"  # the block that reports a bad index
 # A strided read fetches the whole stretch and picks from it, if it skips no more than this.
@@ -49,7 +49,8 @@ class Emitter:
 
     def hoist(self, expr: Expr, unbound: Shape) -> None:
         """Compute now whatever is sure to be needed and does not depend on these variables."""
-        if expr.variables.isdisjoint(unbound):
+        # What is read from the output changes from one step to the next.
+        if expr.variables.isdisjoint(unbound) and self._out not in loaded(expr):
             self.value(expr)
         elif expr.op not in (Op.CASE, Op.FOLD, Op.VAR):
             for arg in expr.args:
