@@ -414,3 +414,9 @@ def test_a_slice_of_a_flattened_tensor_that_is_empty():
     )
     feed = {"x": floats(1, 0, 3), "u": floats(1, 0)}
     optimized(body, feed, constants={"i": np.zeros((1, 0), np.int64)}, static={"x": [0, 2]})
+
+
+def test_masked_values_from_a_tensor_as_short_as_the_mask():
+    body = "p = NonZero(m)  i = Transpose(p)  u = GatherND(z, i)  y = ScatterND(x, i, u)"
+    feed = {"x": floats(5, 2), "m": np.array([True, False, True]), "z": floats(3, 2)}
+    optimized(body, feed, static=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from strew.ir import algebra, facts
 from strew.ir.bounds import MAX_EXTENT
-from strew.ir.expr import ONE, ZERO, Expr, Op, const, find, variable, variables
+from strew.ir.expr import ONE, ZERO, Expr, Op, const, find, variable, variables, walk
 from strew.ir.program import MAX_EXPRESSION, Program
 from strew.ir.statements import Positions, Scatter
 
@@ -68,6 +68,12 @@ def _selected_value(scatter: Scatter, mask: MaskedAxes, program: Program) -> Exp
         if not opened or value.size > MAX_EXPRESSION:
             break
         value = program.inlined(value, opened)
+    # A position is in range only for tensors of the mask's size, and Where reads at every place.
+    parts = set(walk(value))
+    if any(
+        scatter.coords[a] in parts and scatter.coords[a].limit is not shape[a] for a in mask.axes
+    ):
+        return None
     own = variables(shape)
     images = dict.fromkeys(set(scatter.domain) - {mask.counter}, ZERO)
     images.update(zip(scatter.coords, own, strict=True))
