@@ -19,6 +19,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from strew import backend
+    from strew import torch as torch
     from strew.optimizer.api import optimize
     from strew.runtime.session import Session
 
@@ -36,7 +37,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that importing Strew costs nothing.
-_SUBMODULES = ("backend",)
+_SUBMODULES = ("backend", "torch")
 _HOMES = {"Session": "strew.runtime.session", "optimize": "strew.optimizer.api"}
 
 

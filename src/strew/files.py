@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -29,3 +30,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing_with_companions(path: Path) -> Iterator[Path]:
+    """Where a library may write a file and others beside it. They move to `path` once complete."""
+    target = path.resolve()
+    try:
+        with tempfile.TemporaryDirectory(".partial", ".strew-", target.parent) as folder:
+            staged = Path(folder, target.name)
+            yield staged
+            for written in sorted(staged.parent.iterdir(), key=staged.__eq__):
+                with written.open("rb") as stream:
+                    os.fsync(stream.fileno())
+                written.replace(target.with_name(written.name))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error

@@ -83,6 +83,7 @@ class Buffer(Value):
         self.dtype = dtype
         # For coordinates of a mask's elements, its shape: row `k` holds values below extent `k`.
         self.points_into: Shape | None = None
+        self.ascends = False  # known to be in order along the last axis
         self.shape = tuple(
             node(Op.DIM, (), INT64, (self, axis)) if extent is None else extent
             for axis, extent in enumerate(shape)

@@ -1,9 +1,11 @@
 """What a statement's expressions prove about it."""
 
-from strew.ir import loops, polynomial
+from dataclasses import replace
+
+from strew.ir import algebra, loops, polynomial
 from strew.ir.dtypes import INT64
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variables
-from strew.ir.reductions import SUM
+from strew.ir.reductions import REPLACE, SUM
 from strew.ir.statements import Scatter, Statement
 
 
@@ -52,6 +54,14 @@ def combines_in_place(scatter: Scatter) -> bool:
     return stays_exact and scatter.include_self and not reduce.averages
 
 
+def as_assignment(scatter: Scatter) -> Scatter:
+    """For updates that never meet: a scatter that writes what each place becomes."""
+    placed = dict(zip(variables(scatter.out.shape), scatter.coords, strict=True))
+    before = [algebra.substitute(scatter.base, placed)] if scatter.include_self else []
+    value = scatter.reduce.of(*before, scatter.value)
+    return replace(scatter, value=value, reduce=REPLACE, include_self=True)
+
+
 def counter_of(scatter: Scatter) -> tuple[Scatter, Shape]:
     """A scatter that counts another's updates, once for each whole row, and where to read it."""
     shape = scatter.out.shape
@@ -73,6 +83,17 @@ def required_equal(statement: Statement) -> set[frozenset[Expr]]:
     """The pairs of extents that are equal wherever the statement means anything."""
     parts = (part for needed in statement.requires for part in conjuncts(needed.condition))
     return {frozenset(part.args) for part in parts if part.op is Op.EQ}
+
+
+def required_to_stretch(statement: Statement) -> set[tuple[Expr, Expr]]:
+    """The pairs of extents of which the first is 1 or equal to the second."""
+    parts = (part for needed in statement.requires for part in conjuncts(needed.condition))
+    choices = (part.args for part in parts if part.op is Op.MAX)
+    return {
+        (unit.args[0], same.args[same.args[0] is unit.args[0]])
+        for same, unit in choices
+        if same.op is unit.op is Op.EQ and unit.args[1] is ONE and unit.args[0] in same.args
+    }
 
 
 def row_axes(scatter: Scatter) -> dict[Expr, int]:

@@ -1,6 +1,7 @@
 """The indexing operators that frameworks have in common, as coordinates. Front ends share them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from strew.errors import DTypeError, InputError
 from strew.ir import algebra, dtypes
@@ -23,6 +24,10 @@ class Write:
     value: Expr
     reduce: Reduction = REPLACE
     requires: tuple[Requirement, ...] = ()
+    include_self: bool = True
+
+    def requiring(self, requires: Iterable[Requirement]) -> "Write":
+        return replace(self, requires=tuple(dict.fromkeys([*self.requires, *requires])))
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,26 @@ def read(data: Buffer, selection: Selection) -> Read:
     return Read(selection.shape, load(data, selection.coords), selection.requires, narrows=True)
 
 
-def write(data: Buffer, selection: Selection, updates: Buffer, reduce: Reduction) -> Write:
-    if updates.dtype != data.dtype:
-        raise DTypeError(f"updates are {updates.dtype}, but data is {data.dtype}")
+def assign(
+    data: Buffer,
+    selection: Selection,
+    value: Expr,
+    reduce: Reduction = REPLACE,
+    include_self: bool = True,
+) -> Write:
+    """`value` is over the variables of the selection's shape."""
+    if value.dtype != data.dtype:
+        raise DTypeError(f"updates are {value.dtype}, but data is {data.dtype}")
     if dtypes.kind(data.dtype) not in reduce.kinds:
         raise DTypeError(f"{reduce.name} is not defined for {data.dtype}")
+    domain, coords = variables(selection.shape), selection.coords
+    include_self |= reduce.combine is None
+    return Write(
+        data.shape, element(data), domain, coords, value, reduce, selection.requires, include_self
+    )
+
+
+def write(data: Buffer, selection: Selection, updates: Buffer, reduce: Reduction) -> Write:
     if updates.rank != len(selection.shape):
         raise InputError(f"updates have rank {updates.rank}, expected {len(selection.shape)}")
     fits = Requirement(
@@ -50,10 +70,8 @@ def write(data: Buffer, selection: Selection, updates: Buffer, reduce: Reduction
         "updates have shape {}, expected {}",
         (updates.shape, selection.shape),
     )
-    domain = variables(selection.shape)
-    value = load(updates, domain)
-    requires = (*selection.requires, fits)
-    return Write(data.shape, element(data), domain, selection.coords, value, reduce, requires)
+    value = load(updates, variables(selection.shape))
+    return assign(data, selection, value, reduce).requiring([fits])
 
 
 def along_axis(data: Buffer, indices: Buffer, axis: int) -> Selection:

@@ -11,7 +11,7 @@ from strew.ir import dtypes, operations
 from strew.ir.dtypes import INT64, Array
 from strew.ir.expr import Expr, Op, Shape, find, variables
 from strew.ir.host import Env
-from strew.ir.statements import Gather, Loop, Positions, Scatter
+from strew.ir.statements import Gather, Loop, Positions, Scatter, Sweep
 
 
 def run(statement: Loop, env: Env) -> Array:
@@ -19,6 +19,8 @@ def run(statement: Loop, env: Env) -> Array:
         return tabulate(statement.value, statement.domain, env)
     if isinstance(statement, Positions):
         return np.argwhere(tabulate(statement.value, statement.domain, env)).T.copy()
+    if isinstance(statement, Sweep):
+        return np.cumsum(tabulate(statement.value, statement.domain, env), -1)
     return _scatter(statement, env)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from strew.ir import algebra, bounds, polynomial
+from strew.ir import algebra, bounds, host, polynomial
 from strew.ir.expr import ONE, ZERO, Expr, Op, Shape, const, variable, variables, walk
 from strew.ir.polynomial import difference, product, total
 
@@ -54,6 +54,16 @@ def restrict(domain: Shape, exprs: Iterable[Expr], at: int, start: Expr, count: 
     fresh = variables(count if k == at else var.extent for k, var in enumerate(domain))
     images = [total(var, start) if k == at else var for k, var in enumerate(fresh)]
     return fresh, tuple(map(algebra.Rewriter(dict(zip(domain, images, strict=True))), exprs))
+
+
+def cut_of(case: Expr, domain: Shape) -> tuple[int, Expr] | None:
+    """The loop on which a case changes sides, as a concatenation does, and the step where."""
+    condition = case.args[0]
+    for axis, var in enumerate(domain) if condition.op is Op.LT else ():
+        limit = total(difference(*reversed(condition.args)), var)
+        if var in condition.variables and host.is_computable(limit):
+            return axis, algebra.minimum(algebra.maximum(limit, ZERO), var.extent)
+    return None
 
 
 _PROBE = variable(-2, const(bounds.MAX_EXTENT))

@@ -52,7 +52,11 @@ def stretch_flag(extent: Expr) -> Expr:
 
 def stretched(source: Buffer, shape: Shape) -> Expr:
     """The source's element at each point of a shape that it broadcasts to."""
-    trailing = variables(shape)[len(shape) - source.rank :]
+    return stretched_over(source, variables(shape))
+
+
+def stretched_over(source: Buffer, domain: Shape) -> Expr:
+    trailing = domain[len(domain) - source.rank :]
     coords = (
         var if var.extent is extent else product(var, stretch_flag(extent))
         for var, extent in zip(trailing, source.shape, strict=True)

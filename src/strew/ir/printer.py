@@ -2,7 +2,7 @@
 
 from strew.ir import polynomial
 from strew.ir.expr import ONE, Expr, Op, Shape
-from strew.ir.statements import Gather, Loop, Positions
+from strew.ir.statements import Gather, Loop, Positions, Sweep
 
 _LETTERS = "ijklmnpq"
 _COMPARISON, _SUM, _PRODUCT, _ATOM = range(4)
@@ -23,6 +23,8 @@ def show_statement(statement: Loop, out: str | None = None) -> str:
     name = statement.out.name if out is None else out
     if isinstance(statement, Positions):
         return f"{name} = each {show_shape(statement.domain)} where {show(statement.value)}"
+    if isinstance(statement, Sweep):
+        return f"{name}{show_shape(statement.domain)} = running sum of {show(statement.value)}"
     if isinstance(statement, Gather):
         return f"{name}{show_shape(statement.domain)} = {show(statement.value)}"
     text = f"{name}{show_shape(statement.coords)} {statement.reduce.symbol} {show(statement.value)}"

@@ -94,6 +94,7 @@ class Program:
         origin: object = None,
     ) -> None:
         scatter = Scatter(out, write.base, write.domain, write.coords, write.value, write.reduce)
+        scatter = replace(scatter, include_self=write.include_self)
         scatter = replace(scatter, label=label, operands=operands, requires=write.requires)
         self.add(replace(scatter, origin=origin))
 

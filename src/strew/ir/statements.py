@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from strew.ir.expr import Buffer, Expr, Shape, Value, variables
 from strew.ir.reductions import REPLACE, Reduction
@@ -100,11 +100,8 @@ class Scatter(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Positions(Statement):
-    """The points of the domain where `value` holds, in row-major order: one column of `out` each.
-
-    Their number is the one extent that depends on data.
-    """
+class Sweep(Statement):
+    """One pass over the domain in row-major order, in which each step depends on the last."""
 
     out: Buffer
     domain: Shape
@@ -118,11 +115,22 @@ class Positions(Statement):
     def expressions(self) -> tuple[Expr, ...]:
         return (self.value,)
 
-    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> "Positions":
+    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Self:
         return replace(self, value=rewrite(self.value))
 
 
-Loop = Gather | Scatter | Positions
+class Positions(Sweep):
+    """The points of the domain where `value` holds, in row-major order: one column of `out` each.
+
+    Their number is the one extent that depends on data.
+    """
+
+
+class Scan(Sweep):
+    """The running sum of an integer `value` along the last axis."""
+
+
+Loop = Gather | Scatter | Sweep
 
 
 def described(statement: Statement) -> list[Expr]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from strew.ir import facts
 from strew.ir.expr import ONE, Buffer, Op, Value, loaded
 from strew.ir.program import Program, is_view
-from strew.ir.statements import Gather, Loop, Opaque, Positions, Scatter, Statement
+from strew.ir.statements import Gather, Loop, Opaque, Positions, Scatter, Statement, Sweep
 
 # A lookup with fewer elements than this costs less than leaving the other runtime for it.
 _TRIVIAL_SIZE = 4096
@@ -33,7 +33,7 @@ class Claims:
             sources = loaded(*statement.expressions)
             if isinstance(statement, Scatter) or takes_all or not can_delegate(statement):
                 claims = True
-            elif isinstance(statement, Positions) or is_view(statement.value):
+            elif isinstance(statement, Sweep) or is_view(statement.value):
                 claims = False
             else:
                 continues = any(s in self.claimed and len(users[s]) == 1 for s in sources)

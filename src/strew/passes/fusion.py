@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from strew.ir import algebra, dtypes, facts, loops
 from strew.ir.expr import ONE, Buffer, Expr, Op, Value, find, loaded, symbols, walk
 from strew.ir.program import MAX_EXPRESSION, Program, is_view
-from strew.ir.statements import Gather, Loop, Positions, Requirement, Scatter, Statement, described
+from strew.ir.statements import Gather, Loop, Requirement, Scatter, Statement, Sweep, described
 from strew.passes.claims import Claims
 
 # Each statement that is inlined rebuilds the kernel's expression, so a long chain is cut.
@@ -95,7 +95,7 @@ class _Walk:
         elif isinstance(statement, Scatter):
             if statement.out in self._stored or self._readers[statement.out]:
                 self._own(statement)
-        elif isinstance(statement, Positions) and self._is_ours(statement):
+        elif isinstance(statement, Sweep) and self._is_ours(statement):
             self._own(statement)
         else:
             self._delegate(statement)
@@ -123,7 +123,7 @@ class _Walk:
         else:
             self._delegate(gather)
 
-    def _is_ours(self, loop: Gather | Positions) -> bool:
+    def _is_ours(self, loop: Gather | Sweep) -> bool:
         if loop.out in self._claims.claimed:
             return True
         if loop.out not in self._claims.touched:

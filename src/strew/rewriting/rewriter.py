@@ -5,7 +5,7 @@ its result, and the transposes and index code around a scatter go when their las
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import onnx_ir
@@ -19,14 +19,15 @@ from strew.frontends.onnx import editing, inference
 from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.reader import Reader, is_op
 from strew.ir import boxes, facts, printer, strides
-from strew.ir.expr import ONE, Buffer, Op, Value, symbols
+from strew.ir.expr import ONE, Buffer, Expr, Op, Value, symbols
 from strew.ir.program import Program, is_view
 from strew.ir.rows import has_distinct_rows
-from strew.ir.statements import Gather, Loop, Opaque, Positions, Scatter, Statement
+from strew.ir.statements import Gather, Loop, Opaque, Positions, Scatter, Statement, Sweep
 from strew.passes.forwarding import forward_reads
 from strew.passes.layout import absorb_transposes
 from strew.passes.nesting import merge_nested_writes
 from strew.passes.structure import recover_structure
+from strew.rewriting import calls
 
 _RACE = "; as it was, it could lose updates on several threads"
 
@@ -48,20 +49,36 @@ def read(
     model: onnx_ir.Model,
     probe: inference.Probe | None,
     rewrites: Callable[[onnx_ir.Node], bool] = lambda _: True,
+    extension: calls.Calls | None = None,
 ) -> Reader:
     """A function that holds a scatter is inlined, since each call may need another rewrite."""
 
     @functools.cache
     def holds_scatter(function: onnx_ir.Function) -> bool:
         called = (model.functions.get(node.op_identifier()) for node in function.all_nodes())
-        return bool(scatter_nodes(function)) or any(map(holds_scatter, filter(None, called)))
+        is_found = scatter_nodes(function) or any(map(calls.is_call, function.all_nodes()))
+        return bool(is_found) or any(map(holds_scatter, filter(None, called)))
 
     editing.inline_functions(model, holds_scatter)
-    return Reader(model, probe, rewrites)
+    return Reader(model, probe, rewrites, extension)
+
+
+def lower_calls(model: onnx_ir.Model, target: Target, probe: inference.Probe | None = None) -> None:
+    """Turn the calls of PyTorch operators in a model into ONNX, and rewrite its other scatters."""
+    if calls.DOMAIN in model.opset_imports or any(
+        calls.is_call(node) or is_op(node, SCATTERS) for node in model.graph.all_nodes()
+    ):
+        extension = calls.Calls()
+        reader = read(model, probe, extension=extension)
+        Rewriter(reader, target, extension.equal).run()
+        model.opset_imports.pop(calls.DOMAIN, None)
 
 
 class Rewriter:
-    def __init__(self, reader: Reader, target: Target) -> None:
+    def __init__(
+        self, reader: Reader, target: Target, equal: Iterable[tuple[Expr, Expr]] = ()
+    ) -> None:
+        """`equal` are pairs of extents that the model's author requires to be equal."""
         self._reader, self._target = reader, target
         self._build = Builder(reader.model, editing.value_names(reader.model))
         self._originals = {value: declared for declared, value in reader.values.items()}
@@ -70,7 +87,7 @@ class Rewriter:
             s.origin: s for s in scatters if reader.rewrites and reader.rewrites(s.origin)
         }
         buffers = {v: declared for v, declared in self._originals.items() if isinstance(v, Buffer)}
-        self._emit = Emitter(self._build, buffers, reader.declared_names())
+        self._emit = Emitter(self._build, buffers, reader.declared_names(), equal)
         self._emitters: dict[Statement, Callable[[], onnx_ir.Value]] = {}
         self.outcomes: dict[onnx_ir.Node, Outcome] = {}
 
@@ -114,17 +131,20 @@ class Rewriter:
         for statement in program.statements:
             node = statement.origin
             emit: Callable[[], onnx_ir.Value] | None = None
-            if isinstance(statement, Scatter):
+            if isinstance(statement, Scatter) and calls.is_call(node):
+                emit = forms.best(statement, ordered=True).emit
+            elif isinstance(statement, Scatter):
                 emit = self._scatter(statement, forms, program)
             elif isinstance(statement, Opaque):
                 emit = self._unranked(statement) if node in self._before else None
-            elif isinstance(statement, Positions):
+            elif isinstance(statement, Sweep):
                 if statement.out not in self._originals:
-                    emit = functools.partial(self._positions, statement)
+                    emit = functools.partial(self._sweep, statement)
             elif isinstance(statement, Gather):
                 if node in self._before:
                     self._note(node, statement, "removed: its result is known without it", False)
-                if node is None or node in self._before or self._is_shortcut(statement, rewritten):
+                is_new = node is None or calls.is_call(node)
+                if is_new or node in self._before or self._is_shortcut(statement, rewritten):
                     emit = functools.partial(self._emit.tensor, statement.value, statement.domain)
             if emit is not None:
                 self._emitters[statement] = emit
@@ -199,8 +219,11 @@ class Rewriter:
         self._note(node, statement, "rewritten as ScatterElements" + _RACE * is_racy)
         return functools.partial(unranked.as_safe_elements, self._build, node, dtype)
 
-    def _positions(self, positions: Positions) -> onnx_ir.Value:
-        return self._build("NonZero", self._emit.tensor(positions.value, positions.domain))
+    def _sweep(self, sweep: Sweep) -> onnx_ir.Value:
+        values = self._emit.tensor(sweep.value, sweep.domain)
+        if isinstance(sweep, Positions):
+            return self._build("NonZero", values)
+        return self._build("CumSum", values, -1)
 
     def _note(
         self, node: onnx_ir.Node, statement: Statement, action: str, remains: bool = True
@@ -219,6 +242,7 @@ class Rewriter:
             return
         self._build.move_before(anchor)
         self._emit.equal = facts.required_equal(statement)
+        self._emit.stretches = facts.required_to_stretch(statement)
         new = self._emitters[statement]()
         if old.is_graph_output():  # it keeps its name, so it needs a node in its own graph
             editing.take_place(self._build.copy(new), old)

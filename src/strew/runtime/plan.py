@@ -47,7 +47,7 @@ def _make_safe(
     from strew.rewriting import rewriter  # loaded here because few models need it
 
     rewriter.Rewriter(
-        rewriter.read(model, probe, chosen), Target("session", orders_repeats=True)
+        rewriter.read(model, probe, chosen), Target("session", orders_repeats=True, keeps_nan=True)
     ).run()
     for node in filter(chosen, rewriter.scatter_nodes(model.graph)):
         if node.attributes.get_string("reduction", "") == "mean":

@@ -103,12 +103,8 @@ def _split_cases(nest: Nest, pieces: int) -> Iterator[Nest]:
     """Cut the innermost loop where a concatenation changes source, so that each part vectorizes."""
     var = nest.domain[-1] if nest.independent and nest.grain is ONE else None
     for case in reversed(find(Op.CASE, nest.value)) if var is not None and pieces > 1 else ():
-        condition = case.args[0]
-        if condition.op is not Op.LT or var is None or not case.has(Op.LOAD):
-            continue
-        limit = polynomial.total(difference(*reversed(condition.args)), var)
-        if host.is_computable(limit):
-            cut = algebra.minimum(algebra.maximum(limit, ZERO), var.extent)
+        if var is not None and case.has(Op.LOAD) and (found := loops.cut_of(case, (var,))):
+            condition, cut = case.args[0], found[1]
             for taken, start, count in ((1, ZERO, cut), (0, cut, difference(var.extent, cut))):
                 value = algebra.substitute(nest.value, {condition: const(taken, condition.dtype)})
                 domain, (target, value) = loops.restrict(

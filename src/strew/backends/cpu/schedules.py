@@ -21,7 +21,7 @@ from strew.ir.host import Env
 from strew.ir.polynomial import product
 from strew.ir.program import elements_of
 from strew.ir.rows import Rows
-from strew.ir.statements import Gather, Loop, Positions
+from strew.ir.statements import Gather, Loop, Positions, Sweep
 
 
 class Runner(Protocol):
@@ -68,8 +68,8 @@ class Compiler:
         """The loop may overwrite the `spare` buffers."""
         if isinstance(loop, Gather):
             return _gather_runner(loop, spare, self.machine)
-        if isinstance(loop, Positions):
-            return _MaskScan(loop, self.machine)
+        if isinstance(loop, Sweep):
+            return _Sweeper(loop, self.machine)
         rows = Rows.of(direct.in_memory_order(loop))
         ids = self._ids.setdefault(rows.identity, _Ids())
         ids.users.append(_ScatterRunner(rows, epilogue, spare, ids, self.machine))
@@ -103,23 +103,28 @@ class _Vector:
         return [lambda env: env.update({out: vector.copy()})]
 
 
-class _MaskScan:
-    """Computes the mask in a kernel. NumPy's scan of it runs at the speed of memory."""
+class _Sweeper:
+    """Computes the values in a kernel. NumPy's pass over them runs at the speed of memory."""
 
-    def __init__(self, positions: Positions, machine: Machine) -> None:
-        self._out = positions.out
-        self._mask = Buffer("mask", dtypes.BOOL, (var.extent for var in positions.domain))
-        self._fill = Filler(Gather(self._mask, positions.value), machine)
+    def __init__(self, sweep: Sweep, machine: Machine) -> None:
+        self._out = sweep.out
+        self._values = Buffer("values", sweep.value.dtype, (var.extent for var in sweep.domain))
+        self._fill = Filler(Gather(self._values, sweep.value), machine)
+        self._finish = self._list if isinstance(sweep, Positions) else self._sum
 
     def bind(self, sizes: Env) -> list[Action]:
-        return [*self._fill.bind(sizes), self._scan]
+        return [*self._fill.bind(sizes), self._finish]
 
-    def _scan(self, env: Env) -> None:
-        mask = env.pop(self._mask)
+    def _list(self, env: Env) -> None:
+        mask = env.pop(self._values)
         flat = np.flatnonzero(mask)
         env[self._out] = (
             flat[None] if mask.ndim == 1 else np.stack(np.unravel_index(flat, mask.shape))
         )
+
+    def _sum(self, env: Env) -> None:
+        values = env.pop(self._values)
+        env[self._out] = np.cumsum(values, -1, out=values)
 
 
 class _Overwriter:

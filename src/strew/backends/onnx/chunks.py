@@ -7,16 +7,17 @@ is at most one for each chunk's length of updates, go through ScatterElements.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_ir import Value
 
+from strew.backends.onnx import lookups, nans
 from strew.backends.onnx.builder import Builder
 from strew.backends.onnx.expressions import Emitter
-from strew.backends.onnx.rows import Table, as_elements, on_whole_rows
-from strew.ir import algebra, dtypes, facts
+from strew.backends.onnx.rows import Table, on_whole_rows
+from strew.ir import algebra, bounds, dtypes, facts
 from strew.ir.expr import ONE, Expr, Op, Shape, const, variable
 from strew.ir.polynomial import product
 from strew.ir.program import Program
@@ -29,6 +30,7 @@ MIN_WIDTH = 8
 _MIN_ELEMENTS = 1 << 16
 _MIN_UPDATES = 64
 _MAX_BLOCKS = 64
+_MAX_TABLE = 1 << 22
 
 _OPERATORS = {Op.ADD: ("Add", "ReduceSum"), Op.MUL: ("Mul", "ReduceProd")}
 _OPERATORS |= {Op.MIN: ("Min", "ReduceMin"), Op.MAX: ("Max", "ReduceMax")}
@@ -41,10 +43,19 @@ class _Chunks(NamedTuple):
     other_ids: Value
 
 
-def as_chunks(emit: Emitter, scatter: Scatter, program: Program, shared_width: Expr) -> Value:
-    """`shared_width` is that of all the rows that are sent by these ids."""
+Plain = Callable[[Emitter, Scatter], Value]
+
+
+def as_chunks(
+    emit: Emitter, scatter: Scatter, program: Program, shared_width: Expr, plain: Plain
+) -> Value:
+    """`shared_width` is that of all the rows that are sent by these ids.
+
+    `plain` is the form for small inputs, and for those with a NaN.
+    """
     fused = replace(scatter, value=_with_lookups(scatter, program))
-    return on_whole_rows(emit, fused, functools.partial(_choose, shared_width=shared_width))
+    choose = functools.partial(_choose, shared_width=shared_width, plain=plain)
+    return on_whole_rows(emit, fused, choose)
 
 
 def _with_lookups(scatter: Scatter, program: Program) -> Expr:
@@ -77,20 +88,28 @@ def _lookup_axis(value: Expr, row: Shape) -> int | None:
     is_lookup = value.args[picked[0]].has(Op.LOAD) and not any(
         c.has(Op.LOAD, Op.CHECKED) for c in others
     )
-    return picked[0] if is_lookup else None
+    # Padding a table copies it, and would keep an embedding in memory twice.
+    is_large = bounds.at_most(const(_MAX_TABLE), product(*value.payload.shape))
+    return picked[0] if is_lookup and not is_large else None
+
+
+def is_sorted(rows: Rows) -> bool:
+    _, key, _ = rows.identity
+    ids = facts.unchecked(key)
+    return ids.op is Op.LOAD and ids.payload.ascends and ids is facts.element(ids.payload)
 
 
 def pays(rows: Rows, shared_width: Expr) -> Expr:
     """Whether there is enough work for the sort to pay."""
     count = product(*(var.extent for var in rows.update_variables))
     sizes = (product(count, shared_width), count, shared_width)
-    least = (_MIN_ELEMENTS, _MIN_UPDATES, _MIN_SHARED_WIDTH)
+    least = (_MIN_ELEMENTS, _MIN_UPDATES, MIN_WIDTH if is_sorted(rows) else _MIN_SHARED_WIDTH)
     return algebra.all_of(
         algebra.less(const(n - 1), size) for n, size in zip(least, sizes, strict=True)
     )
 
 
-def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr) -> Value:
+def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr, plain: Plain) -> Value:
     table, build = Table(emit, scatter), emit.build
     is_large = emit.condition(pays(table.rows, shared_width))
 
@@ -98,21 +117,23 @@ def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr) -> Value:
         return [build.constant([])] * len(_Chunks._fields)
 
     def plan() -> Sequence[Value]:
-        return build.branch(
-            is_large, lambda: _plan(build, table.ids(), emit.number(table.height)), unused
-        )
+        def cut() -> _Chunks:
+            ids, height = table.ids(), emit.number(table.height)
+            return _plan(build, ids, None if is_sorted(table.rows) else _sort(build, ids, height))
+
+        return build.branch(is_large, cut, unused)
 
     chunks = _Chunks(*build.once(("chunks", table.rows.identity, is_large), plan))
     is_fast = is_large
-    if scatter.reduce.combine in (Op.MIN, Op.MAX):
+    if nans.can_drop(scatter):
         # What a NaN does to ReduceMax depends on where it lies, so it goes the plain way.
         axis = _lookup_axis(scatter.value, table.row)
         seen = table.updates() if axis is None else emit.value_of(scatter.value.payload)
-        is_fast = build("Not", build("IsNaN", build("ReduceSum", seen, keepdims=0)))
+        is_fast = build("Not", nans.suspect(build, [seen, *nans.base_if_unknown(emit, scatter)]))
         is_fast = is_fast if is_large is True else build("And", is_large, is_fast)
-    return build.branch(
-        is_fast, lambda: [_reduce(table, chunks)], lambda: [as_elements(emit, scatter)]
-    )[0]
+    return build.branch(is_fast, lambda: [_reduce(table, chunks)], lambda: [plain(emit, scatter)])[
+        0
+    ]
 
 
 def _sort(build: Builder, ids: Value, height: Value) -> Value:
@@ -141,14 +162,15 @@ def _sort(build: Builder, ids: Value, height: Value) -> Value:
     return build.slice(build("ScatterElements", ranks, targets, origins), [0], count)
 
 
-def _plan(build: Builder, ids: Value, height: Value) -> _Chunks:
+def _plan(build: Builder, ids: Value, order: Value | None) -> _Chunks:
+    """`order` sorts the ids, unless they are sorted."""
+
     def where(mask: Value) -> Value:
         return build.squeeze(build("NonZero", mask), 0)
 
     at = build.pick
     count = build("Shape", ids)
-    order = _sort(build, ids, height)
-    ids = at(ids, order)
+    ids = ids if order is None else at(ids, order)
     is_start = build("Greater", ids, build.concat([[-1], build.slice(ids, [0], [-1])]))
     starts = where(is_start)
     stops = build.concat([build.slice(starts, [1]), count])
@@ -164,7 +186,8 @@ def _plan(build: Builder, ids: Value, height: Value) -> _Chunks:
     ends = build.unsqueeze(build.concat([stops, at(stops, at(group, others))]), 1)
     places = build("Add", firsts, build.count_to(length))
     places = build("Where", build("Less", places, ends), places, count)
-    members = at(build.concat([order, count]), build.reshape(places, [-1]))
+    members = build.reshape(places, [-1])
+    members = members if order is None else at(build.concat([order, count]), members)
     return _Chunks(members, build("Shape", places), at(ids, starts), at(ids, others))
 
 
@@ -213,7 +236,7 @@ def _members(table: Table, value: Expr, padding: Expr, chunks: _Chunks) -> Value
     if axis is None:
         rows = table.updates(value, row)
     else:
-        whole, var = emit.table_of(value, axis)
+        whole, (var,) = lookups.with_whole_axes(value, [axis])
         rows, picks = emit.tensor(whole, (var, *row)), table.updates(value.args[axis], ())
         members = build.pick(build.concat([picks, emit.number(var.extent)]), members)
     return build(

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir
 from onnx_ir import Value
 
+from strew.backends.onnx import lookups
 from strew.backends.onnx.builder import Builder, computing_type
 from strew.backends.onnx.slices import slice_bounds
-from strew.ir import algebra, bounds, dtypes, polynomial, strides
+from strew.ir import algebra, bounds, dtypes, loops, polynomial, strides
 from strew.ir.dtypes import BOOL, INT64
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variable
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, variable
 from strew.ir.movement import Span
 from strew.ir.program import elements_of
 
@@ -44,13 +45,20 @@ class Partial:
 
 class Emitter:
     def __init__(
-        self, builder: Builder, values: dict[Buffer, Value], names: Mapping[Expr, str]
+        self,
+        builder: Builder,
+        values: dict[Buffer, Value],
+        names: Mapping[Expr, str],
+        equal: Iterable[tuple[Expr, Expr]] = (),
     ) -> None:
-        """`names` are the model's own for its dimensions."""
+        """`names` are the model's own for its dimensions. It requires the pairs to be `equal`."""
+        pairs = list(equal)
+        self._twins, self._always_equal = dict(pairs), set(map(frozenset, pairs))
         self.build, self._values, self._names = builder, values, names
         self.spelled: dict[Expr, Expr] = {}  # symbols whose own tensors are going away
         # Pairs of extents that the statement being emitted requires to be equal.
         self.equal: set[frozenset[Expr]] = set()
+        self.stretches: set[tuple[Expr, Expr]] = set()  # the first may also be 1
 
     def value_of(self, buffer: Buffer) -> Value:
         """A buffer that a pass made has a stand-in, which its own emission replaces."""
@@ -127,12 +135,25 @@ class Emitter:
             return self._arranged(build.count_to(self.number(expr.extent)), [expr], {expr}, domain)
         if op is Op.LOAD:
             return self._load(expr, domain)
+        if op is Op.CASE and expr.has(Op.LOAD) and (cut := loops.cut_of(expr, domain)):
+            return self._joined(expr, domain, *cut)
         parts = [self._partial(arg, domain) for arg in expr.args]
         value = self._compute(
             expr, [part.value for part in parts], len(domain) == 1 and parts[0].has_rank
         )
         full = frozenset[Expr]().union(*(part.full for part in parts))
         return Partial(value, full, any(part.has_rank for part in parts))
+
+    def _joined(self, case: Expr, domain: Shape, axis: int, cut: Expr) -> Partial:
+        """A concatenation. Each side may be read only on its own side of the cut."""
+        rest = polynomial.difference(domain[axis].extent, cut)
+        pieces = []
+        for side, start, count in zip(case.args[1:], (ZERO, cut), (cut, rest), strict=True):
+            own = tuple(variable(k, var.extent) for k, var in enumerate(domain))
+            side = algebra.substitute(side, dict(zip(domain, own, strict=True)))
+            inner, (value,) = loops.restrict(own, [side], axis, start, count)
+            pieces.append(self.tensor(value, inner))
+        return Partial(self.build.concat(pieces, axis), frozenset(domain), True)
 
     def _symbol(self, symbol: Expr) -> Value:
         if symbol in self.spelled:
@@ -210,40 +231,15 @@ class Emitter:
         walked = [var for walk in walks if walk for var in walk.variables]
         if None not in walks and len(walked) == len(set(walked)):
             return self._view(source, [walk for walk in walks if walk], domain)
-        position = algebra.flatten(expr.args, source.shape)
         extents = [var.extent for var in used]
-        if position is algebra.flatten(used, extents) and self._is_whole(source, extents):
-            whole = self.build.reshape(self.value_of(source), self.numbers(extents))
-            return self._arranged(whole, used, set(used), domain)
-        if walks.count(None) == 1 and len(walked) == len(set(walked)):
-            axis = walks.index(None)
-            if expr.args[axis].variables.isdisjoint(walked):
-                return self._lookup(expr, axis, domain)
-        flat = self.build.reshape(self.value_of(source), [-1])
-        picked = self.build("Gather", flat, self.tensor(position, tuple(used)))
-        return self._arranged(picked, used, set(used), domain)
-
-    def _is_whole(self, source: Buffer, extents: Sequence[Expr]) -> bool:
-        return polynomial.product(*source.shape) is polynomial.product(*extents)
-
-    def table_of(self, expr: Expr, axis: int) -> tuple[Expr, Expr]:
-        """The load with a variable over the whole axis for its index, and that variable."""
-        row = variable(-3, expr.payload.shape[axis])
-        return load(expr.payload, (*expr.args[:axis], row, *expr.args[axis + 1 :])), row
-
-    def _lookup(self, expr: Expr, axis: int, domain: Shape) -> Partial:
-        table, row = self.table_of(expr, axis)
-        index = self.raw_index(expr.args[axis], row.extent)
-        picking = tuple(var for var in domain if var in index.variables)
-        before, after = (
-            tuple(var for coord in part for var in domain if var in coord.variables)
-            for part in (expr.args[:axis], expr.args[axis + 1 :])
-        )
-        rows = self.tensor(table, (*before, row, *after))
-        indices = self.tensor(index, picking)
-        picked = self.build("Gather", rows, indices, axis=len(before))
-        axes = [*before, *picking, *after]
-        return self._arranged(picked, axes, set(axes), domain)
+        for shape in {source.shape, tuple(self._twins.get(n, n) for n in source.shape)}:
+            is_whole = polynomial.product(*shape) is polynomial.product(*extents)
+            if is_whole and algebra.flatten(expr.args, shape) is algebra.flatten(used, extents):
+                whole = self.build.reshape(self.value_of(source), self.numbers(extents))
+                return self._arranged(whole, used, set(used), domain)
+        picked = [axis for axis, walk in enumerate(walks) if walk is None]
+        value, along = lookups.look_up(self, expr, picked, domain)
+        return self._arranged(value, along, set(along), domain)
 
     def _view(self, source: Buffer, walks: list[strides.Walk], domain: Shape) -> Partial:
         build, value = self.build, self.value_of(source)
@@ -251,6 +247,9 @@ class Emitter:
         needs_reshape = any(len(walk.variables) > 1 for walk in walks)
         for axis, (walk, extent) in enumerate(zip(walks, source.shape, strict=True)):
             span = walk.span
+            if walk.is_broadcast and self._stretches(source.shape[axis], walk):
+                walks[axis] = replace(walk, span=Span(ZERO, ONE, extent))
+                continue
             if span.start is ZERO and span.step is ONE and self._is_required(span.count, extent):
                 # The reshape costs nothing, and fails as the original did if the extents differ.
                 name = self._names.get(extent)
@@ -268,7 +267,14 @@ class Emitter:
         return self._arranged(value, along, full, domain)
 
     def _is_required(self, count: Expr, extent: Expr) -> bool:
-        return count is not extent and frozenset([count, extent]) in self.equal
+        pair = frozenset([count, extent])
+        return count is not extent and (pair in self.equal or pair in self._always_equal)
+
+    def _stretches(self, extent: Expr, walk: strides.Walk) -> bool:
+        """Whether the walk is a whole axis that is required to broadcast, and so needs no cut."""
+        (var,), span = walk.variables, walk.span
+        is_whole = span == Span(ZERO, ONE, algebra.minimum(var.extent, extent))
+        return is_whole and (extent, var.extent) in self.stretches
 
     def _arranged(
         self, value: Value, along: Sequence[Expr | None], full: set[Expr], domain: Shape

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from onnx_ir import Value
 
-from strew.backends.onnx import chunks, concats, rows, scatterless
+from strew.backends.onnx import chunks, concats, nans, rows, scatterless
 from strew.backends.onnx.builder import computing_type, needs_widening
 from strew.backends.onnx.expressions import Emitter
 from strew.backends.onnx.targets import Target
@@ -15,7 +15,7 @@ from strew.ir import algebra, bounds, boxes, dtypes, facts, masks, reductions
 from strew.ir.expr import FALSE, ONE, ZERO, Buffer, Expr, Op, const, load, variables
 from strew.ir.polynomial import difference, product, total
 from strew.ir.program import Program
-from strew.ir.reductions import COUNT, Accumulator
+from strew.ir.reductions import COUNT, REPLACE, Accumulator
 from strew.ir.rows import Rows, has_distinct_rows
 from strew.ir.statements import Scatter
 
@@ -23,6 +23,8 @@ from strew.ir.statements import Scatter
 _MIN_ROW = 8
 # ScatterElements spends about this many times as long on an element as a transpose does.
 _ELEMENT_COST = 8
+# The first opset whose scatters have each reduction. An ONNX model never needs a later one.
+_REDUCES_SINCE = {None: 0, Op.ADD: 16, Op.MUL: 16, Op.MIN: 18, Op.MAX: 18}
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,12 @@ class Forms:
         """With `ordered`, the last of several updates to one place must win."""
         if form := self.without_scatter(scatter):
             return form
-        dtype = scatter.out.dtype
-        has_scatters = self._target.has_scatters
+        dtype, combine = scatter.out.dtype, scatter.reduce.combine
+        since = _REDUCES_SINCE[combine]
+        has_scatters = self._target.has_scatters and self._emit.build.opset >= since
+        is_distinct = has_distinct_rows(scatter, self._program)
+        if combine and is_distinct and self._target.meets_onnxscript:
+            return replace(self.best(facts.as_assignment(scatter), False), operator=None)
         is_narrow = needs_widening(dtype) if has_scatters else computing_type(dtype) != dtype
         if scatter.reduce.combine and (
             is_narrow or scatter.reduce.averages or not scatter.include_self
@@ -82,20 +88,29 @@ class Forms:
             wide = computing_type(scatter.reduce.accumulators(dtype)[0].dtype)
             steps = "as a sum and a count" if scatter.reduce.averages else f"in {wide}"
             emit = functools.partial(self._accumulated, scatter)
-            return Form(f"rewritten to reduce {steps}", emit, self._target.has_scatters)
-        if not self._target.has_scatters:
+            return Form(f"rewritten to reduce {steps}", emit, has_scatters)
+        if not has_scatters:
             emit = functools.partial(scatterless.as_gathers, self._emit, scatter)
             return Form("replaced by a sort and gathers", emit, has_scatter=False)
-        is_distinct = has_distinct_rows(scatter, self._program)
-        if scatter.reduce.combine is None or is_distinct or not self._target.rows_race:
-            return self._moved(scatter, ordered and not is_distinct and not scatter.reduce.combine)
+        if self._guards_nan(scatter):
+            return self._reduced(scatter)
+        if combine is None or is_distinct or not self._target.rows_race:
+            # Updates that are all alike need no order.
+            differ = not scatter.value.variables <= facts.row_axes(scatter).keys()
+            return self._moved(scatter, ordered and differ and not is_distinct and not combine)
         return self._reduced(scatter)
+
+    def _guards_nan(self, scatter: Scatter) -> bool:
+        return self._target.keeps_nan and nans.can_drop(scatter)
+
+    def _plain(self, scatter: Scatter) -> chunks.Plain:
+        return nans.as_elements if self._guards_nan(scatter) else rows.as_elements
 
     def _elements(self, scatter: Scatter) -> Form:
         return Form(
             "rewritten as ScatterElements",
-            functools.partial(rows.as_elements, self._emit, scatter),
-            operator="ScatterElements",
+            functools.partial(self._plain(scatter), self._emit, scatter),
+            operator=None if self._guards_nan(scatter) else "ScatterElements",
         )
 
     def _moved(self, scatter: Scatter, ordered: bool) -> Form:
@@ -137,7 +152,9 @@ class Forms:
             or chunks.pays(view, width) is FALSE
         ):
             return self._elements(scatter)
-        emit = functools.partial(chunks.as_chunks, self._emit, scatter, self._program, width)
+        emit = functools.partial(
+            chunks.as_chunks, self._emit, scatter, self._program, width, self._plain(scatter)
+        )
         return Form("rewritten to reduce sorted chunks, with the plain form for small inputs", emit)
 
     def _concatenated(self, scatter: Scatter) -> Value:
@@ -198,18 +215,29 @@ class Forms:
             result = self._emit.named(self.best(part, ordered=False).emit(), wide, shape)
             return algebra.cast(facts.element(result), accumulator.dtype)
 
+        accumulators = reduce.accumulators(dtype)
+        is_blank = scatter.base is const(0, dtype) and reduce.combine is Op.ADD
+        if not (scatter.include_self or reduce.averages or is_blank or facts.row_axes(scatter)):
+            # For single elements, clearing the places costs less than counting their updates.
+            (only,) = accumulators
+            cleared = replace(scatter, value=algebra.cast(only.identity, dtype), reduce=REPLACE)
+            base = self._emit.named(self.best(cleared, ordered=False).emit(), dtype, shape)
+            rest = replace(scatter, base=facts.element(base), include_self=True)
+            return self.best(rest, ordered=False).emit()
+        starts_at_base = scatter.include_self or is_blank
         totals = [
-            gathered(a, a.lift(scatter.base) if scatter.include_self else a.identity)
-            for a in reduce.accumulators(dtype)
+            gathered(a, a.lift(scatter.base) if starts_at_base else a.identity)
+            for a in accumulators
         ]
         count = ONE
-        if reduce.averages or not scatter.include_self:
+        if reduce.averages or not starts_at_base:
             counter, place = facts.counter_of(scatter)
             counts = self._emit.named(
                 self.best(counter, ordered=False).emit(), COUNT.dtype, counter.out.shape
             )
             count = load(counts, place)
-        result = reduce.finish(totals, total(count, const(scatter.include_self)), dtype)
-        if not scatter.include_self:
+        seen = total(count, ONE) if scatter.include_self else algebra.maximum(count, ONE)
+        result = reduce.finish(totals, seen, dtype)
+        if not starts_at_base:
             result = algebra.where(algebra.less(ZERO, count), result, scatter.base)
         return self._emit.tensor(result, variables(shape))

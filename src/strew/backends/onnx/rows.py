@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from onnx_ir import Value
 
+from strew.backends.onnx import lookups
 from strew.backends.onnx.expressions import Emitter
 from strew.ir import algebra, facts
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, variable, variables
@@ -168,10 +169,7 @@ def _tuples(emit: Emitter, scatter: Scatter, ordered: bool) -> Value:
     outer = [var for var in table.row if table.rows.axes[var] < length]
     first = sum(table.rows.axes[var] < table.rows.key_axes[0] for var in outer)
     picking = (*outer[:first], *table.counting, *outer[first:])
-    indices = (emit.raw_index(*pair) for pair in zip(scatter.coords[:length], shape, strict=False))
-    tuples = build.concat(
-        [emit.tensor(index, (*picking, variable(-3, ONE))) for index in indices], -1
-    )
+    tuples = lookups.tuples(emit, scatter.coords[:length], shape, picking)
     updates = emit.tensor(scatter.value, (*picking, *table.row[len(outer) :]))
     if ordered:
         updates = build("Gather", updates, table.last_with_same_id(), axis=first)

@@ -1,6 +1,6 @@
 """What each runtime can be trusted with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strew.errors import InputError
 
@@ -13,6 +13,10 @@ class Target:
     rows_race: bool = True
     # Whether to make the last of repeated rows win in a plain ScatterND, which ONNX leaves open.
     orders_repeats: bool = False
+    # Whether a minimum or maximum must keep a NaN, which ONNX leaves open too.
+    keeps_nan: bool = False
+    # onnxscript's optimizer can drop the reduction of a ScatterND.
+    meets_onnxscript: bool = False
 
 
 TARGETS = {
@@ -29,3 +33,8 @@ def target_named(name: str) -> Target:
     if name not in TARGETS:
         raise InputError(f"the target {name!r} is not one of {', '.join(TARGETS)}")
     return TARGETS[name]
+
+
+def export_target(name: str) -> Target:
+    """For a model that must compute what a framework does, and not what some ONNX model did."""
+    return replace(target_named(name), orders_repeats=True, keeps_nan=True, meets_onnxscript=True)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import numpy as np
 import onnx
@@ -35,6 +36,21 @@ def is_op(node: onnx_ir.Node, op_types: Iterable[str]) -> bool:
     return node.domain == "" and node.op_type in op_types
 
 
+class Extension(Protocol):
+    """Lowers the nodes that an exporter left for Strew.
+
+    The exporter also vouches that inputs' dimensions with one name are equal.
+    """
+
+    def takes(self, node: onnx_ir.Node) -> bool: ...
+
+    def type_of(self, value: onnx_ir.Value) -> tuple[dtypes.DType, int] | None:
+        """The element type and the rank of a value, if one of its nodes uses it and knows."""
+
+    def lower(self, call: Call) -> Sequence[Buffer]:
+        """Add the node's statements to the program, and give its results."""
+
+
 class Reader:
     """Reads a model's graph. An If whose condition is known is replaced by its branch.
 
@@ -47,7 +63,9 @@ class Reader:
         model: onnx_ir.Model,
         probe: inference.Probe | None = None,
         rewrites: Callable[[onnx_ir.Node], bool] | None = None,
+        extension: Extension | None = None,
     ) -> None:
+        self._extension = extension
         self.program = Program(keeps_reshapes=rewrites is not None)
         self.rewrites, self._loop_depth = rewrites, 0
         self._functions = [onnx_ir.serde.serialize_function(f) for f in model.functions.values()]
@@ -63,16 +81,18 @@ class Reader:
     def declared_names(self) -> dict[Expr, str]:
         """What the model calls its inputs' dimensions. Two with one name may still differ."""
         return {
-            extent: dim.value
+            extent: name
             for declared in self.model.graph.inputs
-            if isinstance(buffer := self.values[declared], Buffer) and declared.shape is not None
-            for extent, dim in zip(buffer.shape, declared.shape, strict=True)
-            if isinstance(dim, onnx_ir.SymbolicDim) and dim.value and extent.op is Op.DIM
+            if isinstance(buffer := self.values[declared], Buffer)
+            for extent, name in _dimension_names(declared, buffer).items()
         }
 
     def _read_graph(self, graph: onnx_ir.Graph) -> None:
+        named: dict[Expr, str] = {}
         for declared in fed_inputs(self.model):
-            value = self._declare(declared, _declared_type(declared), inference.ExtentNames())
+            value = self._declare(declared, _declared_type(declared), inference.ExtentNames(named))
+            if self._extension and isinstance(value, Buffer):
+                named |= _dimension_names(declared, value)
             self.program.inputs.append(value)
             if declared.const_value is not None:
                 self.tensors[value] = declared.const_value
@@ -133,6 +153,8 @@ class Reader:
         shape = None if declared is None else names.shape_of(declared)
         if dtype is not None and shape is not None:
             return self._buffer(value, dtype, shape)
+        if self._extension and (known := self._extension.type_of(value)):
+            return self._buffer(value, known[0], [None] * known[1])
         self.values[value] = Value(value.name or "")
         if declared is not None:
             self._types[self.values[value]] = inference.without_extents(declared)
@@ -160,6 +182,8 @@ class Reader:
                 return self._add_constant(node.outputs[0], tensor)
         inputs = [None if value is None else self._lookup(value, label) for value in node.inputs]
         call = Call(node, self.model.opset_imports.get("", 1), inputs, self.program)
+        if self._extension and self._extension.takes(node):
+            return self.values.update(zip(node.outputs, self._extension.lower(call), strict=True))
         # What is known in a loop's body rests on ranks that are confirmed only afterwards.
         may_splice = is_op(node, ["If"]) and not self._loop_depth
         if may_splice and (condition := self._fixed_data(inputs[0])) is not None:
@@ -258,6 +282,14 @@ class Reader:
     @functools.cached_property
     def _taken_names(self) -> set[str | None]:
         return editing.value_names(self.model)
+
+
+def _dimension_names(declared: onnx_ir.Value, buffer: Buffer) -> dict[Expr, str]:
+    return {
+        extent: dim.value
+        for extent, dim in zip(buffer.shape, declared.shape or (), strict=False)
+        if isinstance(dim, onnx_ir.SymbolicDim) and dim.value and extent.op is Op.DIM
+    }
 
 
 def _declared_type(value: onnx_ir.Value, with_shape: bool = True) -> onnx.TypeProto | None:

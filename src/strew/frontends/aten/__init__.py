@@ -1,0 +1,1 @@
+"""PyTorch's operators to IR. Nothing here imports PyTorch."""
