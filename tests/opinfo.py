@@ -33,6 +33,8 @@ EXPORTERS = {
     ),
     "stock": torch.onnx.export,
 }
+# torch.export itself fails on these if an extent of 0 or 1 is declared dynamic.
+UNTRACEABLE_WHEN_SMALL = ("gather", "take_along_dim")
 BATCH = 16  # samples in one export, most of whose time does not depend on the graph
 
 
@@ -43,6 +45,12 @@ class Samples(torch.nn.Module):
         arguments = [((s.input, *s.args), s.kwargs) for _, s in calls]
         self.leaves, self.spec = _pytree.tree_flatten(arguments)
         self.examples = [x.clone() for x in self.leaves if isinstance(x, torch.Tensor)]
+        self.least_dynamic = [
+            2 if op.name in UNTRACEABLE_WHEN_SMALL else 0
+            for op, own in zip(self.operators, arguments, strict=True)
+            for x in _pytree.tree_leaves(own)
+            if isinstance(x, torch.Tensor)
+        ]
         self.leaves = [torch.Tensor if isinstance(x, torch.Tensor) else x for x in self.leaves]
 
     def forward(self, tensors):
@@ -67,7 +75,10 @@ class Wrong(AssertionError):
 def check(calls, exporter, dynamic):
     module = Samples(calls).eval()
     tensors = module.examples
-    shapes = [dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in tensors]
+    shapes = [
+        {axis: torch.export.Dim.AUTO for axis, n in enumerate(t.shape) if n >= least}
+        for t, least in zip(tensors, module.least_dynamic, strict=True)
+    ]
     program = EXPORTERS[exporter](
         module, (tensors,), dynamic_shapes=(shapes,) if dynamic else None, verbose=False
     )
