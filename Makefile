@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench
+.PHONY: demo test opinfo bench
 
 demo: .venv/installed-base
 	$(BIN)/strew demo
@@ -13,11 +13,15 @@ test: .venv/installed-test
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
+opinfo: .venv/installed-test
+	$(BIN)/python tests/opinfo.py
+
 bench: .venv/installed-bench
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/session.py $(MODELS)
 	$(BIN)/python benchmarks/optimize.py $(MODELS)
 	$(BIN)/python benchmarks/scatters.py
+	$(BIN)/python benchmarks/export.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

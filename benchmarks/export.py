@@ -1,6 +1,7 @@
 """`strew.torch.export` beside `torch.onnx.export`: time to export, and speed in ONNX Runtime."""
 
 import logging
+import re
 import time
 import warnings
 from functools import partial
@@ -120,7 +121,7 @@ def measure(function, args) -> list[str]:
     shapes = (tuple({0: torch.export.Dim.AUTO} for _ in args),)
     exporters = {"stock": torch.onnx.export, "Strew": partial(strew.torch.export, verify=False)}
     runs, exporting, fault = {}, {name: [] for name in exporters}, None
-    for name, export in [*exporters.items()] * 3:
+    for name, export in [*exporters.items()] * 2:
         start = time.perf_counter()
         try:
             model = export(module, args, dynamic_shapes=shapes, verbose=False).model_proto
@@ -147,12 +148,12 @@ def measure(function, args) -> list[str]:
 
 
 @click.command()
-@click.option("--match", default="", help="Only the cases with this in their name.")
+@click.option("--match", default="", help="Only the cases whose names match this pattern.")
 def main(match: str) -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    table = [[name, *measure(*case)] for name, case in cases().items() if match in name]
+    table = [[name, *measure(*case)] for name, case in cases().items() if re.search(match, name)]
     display.show_table(["case", "Strew, ms", "stock, ms", "speed", "time to export"], table)
 
 

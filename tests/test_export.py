@@ -177,6 +177,30 @@ def test_a_mask_write_is_a_where():
     assert not {"NonZero", "ScatterND"} & set(operators(assert_exports(masked, *examples)))
 
 
+def test_masks_of_single_elements_whether_regular_or_not():
+    def masked(x, mask):
+        y, z = x.clone(), x.clone()
+        y[mask], z[mask] = y[mask] * 2, -0.0
+        return y, z
+
+    odd = torch.tensor([torch.nan, torch.inf, 1, -2])[torch.randint(4, (300, 200))]
+    examples = [(odd, torch.rand(300, 200) < share) for share in (0.5, 0.001)]
+    assert_exports(masked, *examples, (odd[:0], odd[:0] > 0))
+
+
+def test_single_elements_are_looked_up_at_any_size():
+    def lookups(x, i, grid):
+        y = x.clone()
+        y[:, 1::3] = x[:, :1]
+        return y, x[:, i], x[:, grid], x.take(grid), x[0][i]
+
+    sizes = [(4, 9, 3), (100, 80, 70), (3, 8, 0)]
+    examples = [
+        (small(h, w), *(torch.randint(-w, w, s) for s in [(n,), (n, 2)])) for h, w, n in sizes
+    ]
+    assert_exports(lookups, *examples)
+
+
 def test_diagonal_views():
     def diagonals(x, ridge):
         y = x.clone()

@@ -90,3 +90,12 @@ def place_in(span: Span, coord: Expr) -> Expr | None:
     return (
         place if product(place, span.step) is offset and bounds.within(place, span.count) else None
     )
+
+
+def source_of(place: Expr, span: Span, extent: Expr) -> Expr:
+    """Where a place finds its value, on an axis that has the span's new elements appended."""
+    offset = difference(place, span.start)
+    rank = algebra.floordiv(offset, span.step)
+    is_on_grid = algebra.equal(product(rank, span.step), offset)
+    is_inside = [algebra.less_equal(ZERO, offset), algebra.less(rank, span.count)]
+    return algebra.where(algebra.all_of([is_on_grid, *is_inside]), total(extent, rank), place)

@@ -9,7 +9,7 @@ from onnx_ir import Value
 
 from strew.backends.onnx.expressions import Emitter
 from strew.ir import algebra, bounds
-from strew.ir.boxes import Box, end_of
+from strew.ir.boxes import Box, end_of, source_of
 from strew.ir.expr import ONE, TRUE, ZERO, Expr, Op, Shape, const, variables
 from strew.ir.movement import Span
 from strew.ir.polynomial import difference, product, total
@@ -85,8 +85,8 @@ def _window(spans: Sequence[Span], extent: Expr) -> Expr | None:
 class Assembly:
     """Builds a result from its base, which is over the variables of `shape`, and a tiling."""
 
-    def __init__(self, emit: Emitter, base: Expr, shape: Shape) -> None:
-        self._emit, self._base, self._shape = emit, base, shape
+    def __init__(self, emit: Emitter, base: Expr, shape: Shape, may_gather: bool) -> None:
+        self._emit, self._base, self._shape, self._may_gather = emit, base, shape, may_gather
 
     def of(self, tiling: Cut | Box | None, region: Region | None = None) -> Value:
         region = region or tuple(Span(ZERO, ONE, extent) for extent in self._shape)
@@ -100,6 +100,8 @@ class Assembly:
             pieces = [(span, self._part(inner, region, axis, span)) for span, inner in tiling.parts]
         elif len(spans) > 1:
             pieces = [self._interleaved(tiling, region, _window(spans, extent) or ZERO)]
+        elif self._may_gather and axis == len(region) - 1:
+            return self._picked(tiling, region)
         else:
             pieces = [self._strided(tiling, region)]
         joined, position = [], ZERO
@@ -138,6 +140,14 @@ class Assembly:
         stacked = build.concat([build.unsqueeze(piece, axis + 1) for piece in pieces], axis + 1)
         shape = [product(step, count) if a == axis else span.count for a, span in enumerate(region)]
         return Span(start, ONE, shape[axis]), build.reshape(stacked, self._emit.numbers(shape))
+
+    def _picked(self, cut: Cut, region: Region) -> Value:
+        """Along the last axis, Concat would copy the elements one at a time."""
+        emit, axis, ((span, inner),) = self._emit, cut.axis, cut.parts
+        pieces = [self.of(None, region), self._part(inner, region, axis, span)]
+        *outer, place = variables(other.count for other in region)
+        sources = emit.tensor(source_of(place, span, place.extent), (*outer, place))
+        return emit.build("GatherElements", emit.build.concat(pieces, axis), sources, axis=axis)
 
     def _strided(self, cut: Cut, region: Region) -> tuple[Span, Value]:
         """Fold the axis into rows of one step, padded if need be, and replace the first column."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from onnx_ir import Value
 
-from strew.backends.onnx import chunks, concats, nans, rows, scatterless
+from strew.backends.onnx import chunks, concats, nans, rows, scatterless, selections
 from strew.backends.onnx.builder import computing_type, needs_widening
 from strew.backends.onnx.expressions import Emitter
 from strew.backends.onnx.targets import Target
@@ -172,7 +172,9 @@ class Forms:
         assert best is not None
         tiling, chain = best
         self._emit.equal.update(pair for link in chain for pair in facts.required_equal(link))
-        return concats.Assembly(self._emit, chain[-1].base, shape).of(tiling)
+        return concats.Assembly(self._emit, chain[-1].base, shape, self._target.picks_elements).of(
+            tiling
+        )
 
     def _link_before(self, scatter: Scatter) -> Scatter | None:
         source = facts.copied(scatter.base, scatter.out.shape)
@@ -196,6 +198,8 @@ class Forms:
                     shape[axis],
                 )
         selects = load(emit.named(condition, dtypes.BOOL, extents), (own[a] for a in mask.axes))
+        if self._target.picks_elements and len(shape) - 1 in mask.axes:
+            return selections.by_element(emit, selects, value, scatter.base, own)
         return emit.tensor(algebra.where(selects, value, scatter.base), own)
 
     def _accumulated(self, scatter: Scatter) -> Value:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Rows narrower than this move as quickly one element at a time.
 MIN_ROW = 4
+_MIN_ELEMENTS = 4096
 
 
 def look_up(emit: Emitter, expr: Expr, picked: list[int], domain: Shape) -> tuple[Value, Shape]:
@@ -29,7 +30,9 @@ def look_up(emit: Emitter, expr: Expr, picked: list[int], domain: Shape) -> tupl
     walked = {a: among([coord]) for a, coord in enumerate(coords) if a not in picked}
     moving = [var for along in walked.values() for var in along]
     picking = among([coords[axis] for axis in picked])
-    if picked and len(moving) == len(set(moving)):
+    size, position = product(*source.shape), algebra.flatten(coords, source.shape)
+    is_flat = len(picked) > 1 and position.op is Op.CHECKED
+    if picked and len(moving) == len(set(moving)) and not is_flat:
         if set(moving).isdisjoint(picking):
             return _rows(emit, expr, picked, walked, picking)
         length = 1 + max([*picked, *(a for a in walked if set(walked[a]) & set(picking))])
@@ -43,10 +46,22 @@ def look_up(emit: Emitter, expr: Expr, picked: list[int], domain: Shape) -> tupl
         counting = [var for var in picking if var not in moving]
         if len(picked) == 1 and len(counting) < 2 and all(len(v) < 2 for v in walked.values()):
             return _elements(emit, expr, picked[0], walked, counting)
-    used, size = among(coords), product(*source.shape)
-    position = emit.raw_index(algebra.flatten(coords, source.shape), size)
-    flat = emit.build.reshape(emit.value_of(source), [-1])
-    return emit.build("Gather", flat, emit.tensor(position, used)), used
+    used, flat = among(coords), emit.build.reshape(emit.value_of(source), [-1])
+    return _along_last(emit, flat, (), emit.raw_index(position, size), used), used
+
+
+def _along_last(emit: Emitter, table: Value, before: Shape, index: Expr, picking: Shape) -> Value:
+    """Single elements, which ONNX Runtime's GatherElements moves several times as fast."""
+    build, extents = emit.build, [var.extent for var in (*before, *picking)]
+    indices = emit.tensor(index, picking)
+    if not picking or bounds.below(product(*extents), const(_MIN_ELEMENTS)):
+        return build("Gather", table, indices, axis=len(before))
+    if len(picking) > 1:
+        indices = build.reshape(indices, [-1])
+    if before:
+        indices = build("Expand", indices, emit.numbers([*extents[: len(before)], ONE]))
+    picked = build("GatherElements", table, indices, axis=len(before))
+    return picked if len(picking) == 1 else build.reshape(picked, emit.numbers(extents))
 
 
 def table_variables(expr: Expr, axes: Sequence[int]) -> Shape:
@@ -88,8 +103,10 @@ def _rows(
     if len(picked) > 1:
         shape = [*(var.extent for var in before), height, *(var.extent for var in after)]
         rows = build.reshape(rows, emit.numbers(shape))
-    indices = emit.tensor(emit.raw_index(algebra.flatten(coords, extents), height), picking)
-    return build("Gather", rows, indices, axis=len(before)), (*before, *picking, *after)
+    index, along = emit.raw_index(algebra.flatten(coords, extents), height), (*before, *picking)
+    if not after:
+        return _along_last(emit, rows, before, index, picking), along
+    return build("Gather", rows, emit.tensor(index, picking), axis=len(before)), (*along, *after)
 
 
 def _elements(

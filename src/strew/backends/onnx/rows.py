@@ -8,8 +8,8 @@ from onnx_ir import Value
 
 from strew.backends.onnx import lookups
 from strew.backends.onnx.expressions import Emitter
-from strew.ir import algebra, facts
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, variable, variables
+from strew.ir import algebra, dtypes, facts, strides
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, load, variable, variables
 from strew.ir.polynomial import difference, product
 from strew.ir.rows import Rows
 from strew.ir.statements import Scatter
@@ -170,8 +170,20 @@ def _tuples(emit: Emitter, scatter: Scatter, ordered: bool) -> Value:
     first = sum(table.rows.axes[var] < table.rows.key_axes[0] for var in outer)
     picking = (*outer[:first], *table.counting, *outer[first:])
     tuples = lookups.tuples(emit, scatter.coords[:length], shape, picking)
-    updates = emit.tensor(scatter.value, (*picking, *table.row[len(outer) :]))
+    value, domain = scatter.value, (*picking, *table.row[len(outer) :])
+    if ordered and _may_stretch(value, *table.counting):  # one Gather then does both
+        (var,) = table.counting
+        last = emit.named(table.last_with_same_id(), dtypes.INT64, [var.extent])
+        value, ordered = algebra.substitute(value, {var: load(last, [var])}), False
+    updates = emit.tensor(value, domain)
     if ordered:
         updates = build("Gather", updates, table.last_with_same_id(), axis=first)
     base = emit.tensor(scatter.base, variables(shape))
     return build("ScatterND", base, tuples, updates, **reduction_of(scatter))
+
+
+def _may_stretch(value: Expr, var: Expr) -> bool:
+    if value.op is not Op.LOAD:
+        return False
+    walks = map(strides.walk_of, value.args, value.payload.shape)
+    return any(walk and walk.is_broadcast and walk.variables == (var,) for walk in walks)

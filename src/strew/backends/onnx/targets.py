@@ -17,6 +17,8 @@ class Target:
     keeps_nan: bool = False
     # onnxscript's optimizer can drop the reduction of a ScatterND.
     meets_onnxscript: bool = False
+    # Whether to select single elements by GatherElements, where Concat and Where would be slow.
+    picks_elements: bool = False
 
 
 TARGETS = {
@@ -37,4 +39,5 @@ def target_named(name: str) -> Target:
 
 def export_target(name: str) -> Target:
     """For a model that must compute what a framework does, and not what some ONNX model did."""
-    return replace(target_named(name), orders_repeats=True, keeps_nan=True, meets_onnxscript=True)
+    strict = replace(target_named(name), orders_repeats=True, keeps_nan=True, meets_onnxscript=True)
+    return replace(strict, picks_elements=name == "onnxruntime")

@@ -2,12 +2,12 @@
 
 from strew.errors import InputError
 from strew.frontends.aten.arguments import Lowering, Number, Scalar, number, tensor
-from strew.ir import algebra, indexing, movement, subscripts
+from strew.ir import algebra, boxes, indexing, movement, subscripts
 from strew.ir.composer import Composer
-from strew.ir.expr import ZERO, Buffer, Expr, Op, const, load, variables
+from strew.ir.expr import ZERO, Buffer, Op, const, load, variables
 from strew.ir.indexing import Selection
-from strew.ir.movement import Read, Span, normalize_axis
-from strew.ir.polynomial import difference, product, total
+from strew.ir.movement import Read, normalize_axis
+from strew.ir.polynomial import difference, total
 from strew.ir.reductions import REPLACE
 
 
@@ -55,16 +55,8 @@ def _interleaved(
     )
     updates = compose.tabulate(shape, lambda *p: algebra.cast(load(src, p), self.dtype))
     both = compose.read(movement.concatenate([self, updates], axis))
-    sources = compose.tabulate((extent,), lambda place: _source_of(place, span, extent))
+    sources = compose.tabulate((extent,), lambda place: boxes.source_of(place, span, extent))
     return compose.read(indexing.read(both, indexing.along_axis(both, sources, axis)))
-
-
-def _source_of(place: Expr, span: Span, extent: Expr) -> Expr:
-    offset = difference(place, span.start)
-    rank = algebra.floordiv(offset, span.step)
-    is_on_grid = algebra.equal(product(rank, span.step), offset)
-    is_inside = [algebra.less_equal(ZERO, offset), algebra.less(rank, span.count)]
-    return algebra.where(algebra.all_of([is_on_grid, *is_inside]), total(extent, rank), place)
 
 
 def select_scatter(compose: Composer, self: Buffer, src: Buffer, dim: int, index: Number) -> Buffer:
