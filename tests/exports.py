@@ -6,8 +6,8 @@ from helpers import assert_same
 from torch.utils import _pytree
 
 import strew.torch
+from strew.arrays.operands import as_array
 from strew.runtime import ort
-from strew.torch.tensors import as_array
 
 
 def with_table(*args, **kwargs):

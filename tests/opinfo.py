@@ -15,12 +15,13 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree
 
 import strew.torch
+from strew.arrays.operands import as_array
 from strew.runtime import ort
-from strew.torch.tensors import as_array
 
 NAMES = """
     __getitem__ _segment_reduce bincount diagonal diagonal_scatter gather index_add index_copy
-    index_fill index_put index_reduce index_select masked_scatter nn.functional.embedding_bag
+    index_fill index_put index_reduce index_select masked_scatter masked_select
+    nn.functional.embedding_bag
     nn.functional.max_unpool1d nn.functional.max_unpool2d nn.functional.max_unpool3d put scatter
     scatter_add scatter_reduce select_scatter slice_scatter take take_along_dim
 """.split()

@@ -181,7 +181,7 @@ def test_masks_of_single_elements_whether_regular_or_not():
     def masked(x, mask):
         y, z = x.clone(), x.clone()
         y[mask], z[mask] = y[mask] * 2, -0.0
-        return y, z
+        return y, z, x.masked_select(mask[:, :1])
 
     odd = torch.tensor([torch.nan, torch.inf, 1, -2])[torch.randint(4, (300, 200))]
     examples = [(odd, torch.rand(300, 200) < share) for share in (0.5, 0.001)]
@@ -205,7 +205,11 @@ def test_diagonal_views():
     def diagonals(x, ridge):
         y = x.clone()
         y.diagonal(dim1=1, dim2=2).add_(ridge)
-        return y, x.diagonal_scatter(x.diagonal(-1, 2, 0) * 2, -1, 2, 0)
+        return (
+            y,
+            x[0].clone().fill_diagonal_(9),
+            x.diagonal_scatter(x.diagonal(-1, 2, 0) * 2, -1, 2, 0),
+        )
 
     assert_exports(diagonals, (small(3, 5, 5), small(5)), (small(4, 7, 7), small(7)))
 
@@ -272,16 +276,31 @@ class Cache(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("seen", torch.zeros(6, 3))
+        self.steps, self.history = 0, []
         self.scale = torch.nn.Parameter(torch.ones(3))
 
     def forward(self, ids, rows):
+        self.steps += 1
+        self.history.append(1)
         return self.seen.index_add_(0, ids, rows) * self.scale
 
 
 def test_the_comparison_leaves_the_module_as_it_was():
     module = Cache().eval()
-    strew.torch.export(module, grouped(6, 9)[1:], verbose=False)
-    assert not module.seen.any()
+    strew.torch.export(module, grouped(6, 9)[1:], verbose=False, verify=False)
+    traced = module.steps, len(module.history)
+    module = Cache().eval()
+    strew.torch.export(torch.nn.DataParallel(module), grouped(6, 9)[1:], verbose=False)
+    assert not module.seen.any() and (module.steps, len(module.history)) == traced
+
+
+def test_races_and_rounding_in_eager_pytorch_are_no_mismatch():
+    def noisy(table, ids, rows):
+        return table.index_put((ids,), rows), rows.double() * 0.1, rows.softmax(-1).sum(-1) - 1
+
+    assert "ScatterND" in operators(
+        exported(noisy, (*grouped(50, 9000, 8)[:2], torch.randn(9000, 8)))
+    )
 
 
 def test_an_exported_program_is_saved_to_a_path_or_a_stream(tmp_path):

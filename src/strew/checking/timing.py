@@ -13,12 +13,13 @@ def race(
     rounds: int = 5,
     turn_seconds: float = 0.15,
     after_turn: Callable[[], object] = lambda: None,
+    settling_seconds: float = _SETTLING_SECONDS,
 ) -> dict[str, float]:
     """Each contender's median seconds per call: the median over rounds of each turn's median."""
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(_SETTLING_SECONDS)
+            time.sleep(settling_seconds)
             times: list[float] = []
             deadline = time.perf_counter() + turn_seconds
             while (start := time.perf_counter()) < deadline or not times:

@@ -79,11 +79,16 @@ def checked(index: Expr, extent: Expr) -> Expr:
 def broadcast(*extents: Expr) -> Expr:
     """The common extent, given that the extents are equal wherever they are not 1."""
     members = {member for extent in extents for member in broadcast_members(extent)} - {ONE}
-    ordered = sorted(members, key=lambda member: (bounds.interval(member)[0] <= 1, member.order))
+    ordered = sorted(members, key=lambda member: (_may_be_one(member), member.order))
     fixed = [member for member in ordered if member.op is Op.CONST]
-    if fixed or len(ordered) < 2 or bounds.interval(ordered[0])[0] > 1:
+    if fixed or len(ordered) < 2 or not _may_be_one(ordered[0]):
         return (fixed or ordered or [ONE])[0]
     return node(Op.BROADCAST, tuple(ordered), INT64)
+
+
+def _may_be_one(extent: Expr) -> bool:
+    is_shown = extent.op is Op.DIM and extent.payload[0].shows_units
+    return not is_shown and bounds.interval(extent)[0] <= 1
 
 
 def broadcast_members(extent: Expr) -> tuple[Expr, ...]:
@@ -96,6 +101,16 @@ def flatten(coords: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     for coord, extent in zip(coords, shape, strict=True):
         position = total(product(position, extent), coord)
     return _rejoin(position)
+
+
+def address(read: Expr) -> Expr:
+    """How many elements after a buffer's first one a load reads."""
+    buffer = read.payload
+    if buffer.strides is None:
+        return flatten(read.args, buffer.shape)
+    # A coordinate that moves nothing must still be checked.
+    steps = zip(read.args, buffer.strides, strict=True)
+    return total(*(mod(at, ONE) if step is ZERO else product(at, step) for at, step in steps))
 
 
 def unflatten(position: Expr, shape: Sequence[Expr]) -> Shape:
@@ -295,7 +310,8 @@ def _decided(true: bool, false: bool, *operands: Expr) -> Expr | None:
 def _equal(left: Expr, right: Expr) -> Expr | None:
     if left.op is Op.CONST and right.op is not Op.CONST:
         return equal(right, left)
-    return _decided(left is right, below(left, right) or below(right, left), left, right)
+    differs = below(left, right) or below(right, left) or (right is ONE and not _may_be_one(left))
+    return _decided(left is right, differs, left, right)
 
 
 _INTEGER_RULES: dict[Op, Callable[..., Expr | None]] = {

@@ -1,6 +1,8 @@
 """Adds one operator to a program, in as many statements as it takes."""
 
+import functools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from strew.ir import algebra, movement
 from strew.ir.dtypes import INT64
@@ -10,7 +12,7 @@ from strew.ir.indexing import Write
 from strew.ir.movement import Read, Span
 from strew.ir.polynomial import product
 from strew.ir.program import Program
-from strew.ir.statements import Requirement, Scan
+from strew.ir.statements import Offsets, Requirement, Scan, Sweep
 
 
 class Composer:
@@ -81,16 +83,17 @@ class Composer:
 
     def running_sum(self, counts: Buffer) -> Buffer:
         """Along the last axis."""
-        out = self.program.buffer(counts.name, INT64, counts.shape)
-        scan = Scan(
-            out,
-            variables(counts.shape),
-            algebra.cast(element(counts), INT64),
-            label=self._label,
-            operands=(counts,),
-            origin=self._origin,
-        )
-        self.program.add(scan)
+        return self._sweep(Scan, counts)
+
+    def offsets(self, given: Buffer, end: Expr) -> Buffer:
+        """As int64, and checked to ascend from 0 to `end`."""
+        return self._sweep(functools.partial(Offsets, end=end), given)
+
+    def _sweep(self, make: Callable[..., Sweep], source: Buffer) -> Buffer:
+        out = self.program.buffer(source.name, INT64, source.shape)
+        sweep = make(out, variables(source.shape), algebra.cast(element(source), INT64))
+        sweep = replace(sweep, label=self._label, operands=(source,), origin=self._origin)
+        self.program.add(replace(sweep, requires=self._conditions(())))
         return out
 
     def item(self, source: Buffer) -> Expr:

@@ -10,7 +10,7 @@ import enum
 import functools
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class Op(enum.IntEnum):
     ABS = enum.auto()
     SQRT = enum.auto()
     EXP = enum.auto()
+    LOG = enum.auto()
     LT = enum.auto()
     LE = enum.auto()
     EQ = enum.auto()
@@ -73,8 +74,15 @@ class Value:
         return f"{type(self).__name__}({self.name!r})"
 
 
+class Groups(NamedTuple):
+    """Of a vector of ids: the positions `order[offsets[s]:offsets[s + 1]]` hold the id `s`."""
+
+    offsets: Buffer
+    order: Buffer | None = None  # None if the ids ascend
+
+
 class Buffer(Value):
-    """A dense row-major tensor of known type and rank. An extent of None gets its own symbol."""
+    """A tensor of known type and rank. An extent of None gets its own symbol."""
 
     def __init__(
         self, name: str, dtype: DType, shape: Iterable[Expr | None], serial: int = 0
@@ -84,6 +92,9 @@ class Buffer(Value):
         # For coordinates of a mask's elements, its shape: row `k` holds values below extent `k`.
         self.points_into: Shape | None = None
         self.ascends = False  # known to be in order along the last axis
+        self.groups: Groups | None = None
+        self.strides: Shape | None = None  # in elements; None if dense and row-major
+        self.shows_units = False  # an extent of 1 is a constant, so its symbols never are 1
         self.shape = tuple(
             node(Op.DIM, (), INT64, (self, axis)) if extent is None else extent
             for axis, extent in enumerate(shape)
@@ -228,8 +239,11 @@ def variables(shape: Iterable[Expr]) -> Shape:
 
 def load(buffer: Buffer, coords: Iterable[Expr]) -> Expr:
     """An element of a buffer. The caller has proved or checked the coordinates."""
-    placed = zip(coords, buffer.shape, strict=True)
-    args = tuple(ZERO if extent is ONE and not at.has(Op.CHECKED) else at for at, extent in placed)
+    placed = zip(coords, buffer.shape, buffer.strides or [ONE] * buffer.rank, strict=True)
+    args = tuple(
+        ZERO if (extent is ONE or stride is ZERO) and not at.has(Op.CHECKED) else at
+        for at, extent, stride in placed
+    )
     return node(Op.LOAD, args, buffer.dtype, buffer)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from strew.errors import InputError, StrewError, at_node
+from strew.errors import StrewError, at_node
 from strew.ir import dtypes
 from strew.ir.expr import Expr, Op, walk
 from strew.ir.statements import Requirement, shown_in
@@ -81,7 +81,7 @@ def violation(requirement: Requirement, show: Callable[[Expr], object]) -> Strew
         else show(part)
         for part in requirement.shown
     )
-    return InputError(requirement.message.format(*shown))
+    return requirement.error(requirement.message.format(*shown))
 
 
 def checker(requirements: Sequence[tuple[Requirement, str]]) -> Callable[[Env], None]:

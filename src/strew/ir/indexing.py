@@ -53,8 +53,7 @@ def assign(
     """`value` is over the variables of the selection's shape."""
     if value.dtype != data.dtype:
         raise DTypeError(f"updates are {value.dtype}, but data is {data.dtype}")
-    if dtypes.kind(data.dtype) not in reduce.kinds:
-        raise DTypeError(f"{reduce.name} is not defined for {data.dtype}")
+    check_reduction(reduce, data.dtype)
     domain, coords = variables(selection.shape), selection.coords
     include_self |= reduce.combine is None
     return Write(
@@ -130,6 +129,11 @@ def tuples(data: Buffer, indices: Buffer, batch_dims: int = 0) -> Selection:
     return Selection(shape, (*domain[:batch_dims], *picked, *domain[lead:]), (fits,))
 
 
-def check_index_type(indices: Buffer) -> None:
+def check_reduction(reduce: Reduction, dtype: dtypes.DType) -> None:
+    if dtypes.kind(dtype) not in reduce.kinds:
+        raise DTypeError(f"{reduce.name} is not defined for {dtype}")
+
+
+def check_index_type(indices: Buffer, name: str = "indices") -> None:
     if not dtypes.is_integer(indices.dtype):
-        raise DTypeError(f"indices must be integers, but are {indices.dtype}")
+        raise DTypeError(f"{name} must be integers, but are {indices.dtype}")

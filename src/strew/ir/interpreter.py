@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from strew.errors import BadIndexError
+from strew.errors import BadIndexError, InputError
 from strew.ir import dtypes, operations
 from strew.ir.dtypes import INT64, Array
 from strew.ir.expr import Expr, Op, Shape, find, variables
 from strew.ir.host import Env
-from strew.ir.statements import Gather, Loop, Positions, Scatter, Sweep
+from strew.ir.statements import Gather, Loop, Offsets, Positions, Scatter, Sweep
 
 
 def run(statement: Loop, env: Env) -> Array:
@@ -19,6 +19,10 @@ def run(statement: Loop, env: Env) -> Array:
         return tabulate(statement.value, statement.domain, env)
     if isinstance(statement, Positions):
         return np.argwhere(tabulate(statement.value, statement.domain, env)).T.copy()
+    if isinstance(statement, Offsets):
+        offsets = tabulate(statement.value, statement.domain, env)
+        check_offsets(offsets, int(tabulate(statement.end, (), env)))
+        return offsets
     if isinstance(statement, Sweep):
         return np.cumsum(tabulate(statement.value, statement.domain, env), -1)
     return _scatter(statement, env)
@@ -43,6 +47,19 @@ def check_indices(exprs: Sequence[Expr], env: Env) -> None:
             grid = _Grid(tuple(sorted(part.variables, key=lambda var: var.payload)), env)
             if 0 not in grid.shape:
                 grid.value(part)
+
+
+def check_offsets(offsets: Array, end: int) -> None:
+    if offsets[0] != 0 or offsets[-1] != end:
+        raise InputError(
+            f"offsets must run from 0 to the number of values, {end}, "
+            f"but run from {offsets[0]} to {offsets[-1]}"
+        )
+    if (falls := offsets[1:] < offsets[:-1]).any():
+        at = np.argmax(falls) + 1
+        raise InputError(
+            f"offsets must not decrease, but offsets[{at}] is {offsets[at]} after {offsets[at - 1]}"
+        )
 
 
 class _Grid:

@@ -123,8 +123,11 @@ def range_span(start: Expr, stop: Expr, step: Expr) -> Span:
     return Span(start, step, where(algebra.less(step, ZERO), backward, forward))
 
 
-def slice_span(extent: Expr, start: Expr, stop: Expr, step: Expr) -> Span:
-    """A slice whose bounds count from the end when negative, and are clamped to the axis."""
+def slice_span(extent: Expr, start: Expr, stop: Expr, step: Expr, first: Expr = ZERO) -> Span:
+    """A slice whose bounds count from the end when negative, and are clamped to the axis.
+
+    `first` is the lowest start. Going backward it is 0 in ONNX, and -1 in NumPy.
+    """
     backward = algebra.less(step, ZERO)
     highest = where(backward, difference(extent, ONE), extent)
 
@@ -132,7 +135,7 @@ def slice_span(extent: Expr, start: Expr, stop: Expr, step: Expr) -> Span:
         wrapped = where(algebra.less(bound, ZERO), total(bound, extent), bound)
         return minimum(maximum(wrapped, lowest), highest)
 
-    return range_span(clamped(start, ZERO), clamped(stop, where(backward, const(-1), ZERO)), step)
+    return range_span(clamped(start, first), clamped(stop, where(backward, const(-1), ZERO)), step)
 
 
 def take_spans(source: Buffer, spans: dict[int, Span]) -> Read:

@@ -35,6 +35,7 @@ FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.ABS: np.abs,
     Op.SQRT: np.sqrt,
     Op.EXP: np.exp,
+    Op.LOG: np.log,
     Op.LT: np.less,
     Op.LE: np.less_equal,
     Op.EQ: np.equal,

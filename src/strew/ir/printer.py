@@ -2,7 +2,7 @@
 
 from strew.ir import polynomial
 from strew.ir.expr import ONE, Expr, Op, Shape
-from strew.ir.statements import Gather, Loop, Positions, Sweep
+from strew.ir.statements import Loop, Positions, Scan, Scatter
 
 _LETTERS = "ijklmnpq"
 _COMPARISON, _SUM, _PRODUCT, _ATOM = range(4)
@@ -23,9 +23,9 @@ def show_statement(statement: Loop, out: str | None = None) -> str:
     name = statement.out.name if out is None else out
     if isinstance(statement, Positions):
         return f"{name} = each {show_shape(statement.domain)} where {show(statement.value)}"
-    if isinstance(statement, Sweep):
+    if isinstance(statement, Scan):
         return f"{name}{show_shape(statement.domain)} = running sum of {show(statement.value)}"
-    if isinstance(statement, Gather):
+    if not isinstance(statement, Scatter):
         return f"{name}{show_shape(statement.domain)} = {show(statement.value)}"
     text = f"{name}{show_shape(statement.coords)} {statement.reduce.symbol} {show(statement.value)}"
     return text if statement.include_self else f"{text}  (without the base)"

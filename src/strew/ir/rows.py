@@ -8,7 +8,7 @@ import numpy as np
 
 from strew.ir import algebra, facts, interpreter, loops
 from strew.ir.dtypes import Array
-from strew.ir.expr import ONE, Expr, Op, Shape, loaded, symbols
+from strew.ir.expr import ONE, Buffer, Expr, Groups, Op, Shape, loaded, symbols
 from strew.ir.polynomial import product
 from strew.ir.program import Program
 from strew.ir.statements import Scatter
@@ -58,6 +58,14 @@ class Rows:
         extents = tuple(var.extent for var in self.update_variables)
         rows = product(*(self.scatter.out.shape[axis] for axis in self.key_axes))
         return extents, self.per_update(self.key(self.scatter.coords)), rows
+
+    @functools.cached_property
+    def groups(self) -> Groups | None:
+        """How the updates sort, if that is known before the run."""
+        ids = self.identity[1]
+        ids = ids.args[0] if ids.op is Op.CAST else ids
+        source: Buffer | None = ids.payload if ids.op is Op.LOAD else None
+        return source.groups if source and ids is facts.element(source) else None
 
     def per_update(self, expr: Expr) -> Expr:
         """An expression that is the same along a row, over the updates' own variables."""

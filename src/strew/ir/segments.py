@@ -1,11 +1,18 @@
-"""Segments that are given by their offsets, as ids that a scatter can use."""
+"""Reductions over segments, which are given by an id for each value or by their offsets."""
 
-from strew.ir import algebra, indexing
+import math
+
+from strew.errors import DTypeError
+from strew.ir import algebra, dtypes, indexing
+from strew.ir.algebra import cast
 from strew.ir.composer import Composer
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, load, variables
+from strew.ir.dtypes import INT64, DType
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Groups, Op, Shape, const, load, variables
+from strew.ir.facts import element
 from strew.ir.indexing import Write
-from strew.ir.polynomial import total
-from strew.ir.reductions import SUM
+from strew.ir.movement import Read
+from strew.ir.polynomial import difference, total
+from strew.ir.reductions import MAX, MIN, PROD, REPLACE, SUM, Reduction
 
 
 def ranks(compose: Composer, offsets: Buffer, length: Expr) -> Buffer:
@@ -20,3 +27,84 @@ def ranks(compose: Composer, offsets: Buffer, length: Expr) -> Buffer:
     found = compose.running_sum(compose.narrow(starts, offsets.rank - 1, ZERO, length))
     found.ascends = True
     return found
+
+
+def ids_from_offsets(compose: Composer, offsets: Buffer, length: Expr) -> Buffer:
+    """The segment of each position. The offsets are known to ascend from 0 to `length`."""
+    inner = algebra.maximum(difference(offsets.shape[0], const(2)), ZERO)
+    ids = ranks(compose, compose.narrow(offsets, 0, ONE, inner), length)
+    ids.groups = Groups(offsets)
+    return ids
+
+
+class Segments:
+    """Sends each element of a tensor of this shape to one of `size` places along an axis.
+
+    `ids` is a vector along that axis, or has an id for each element.
+    """
+
+    def __init__(self, compose: Composer, shape: Shape, axis: int, ids: Buffer, size: Expr) -> None:
+        self._compose, self.domain, self._axis = compose, variables(shape), axis
+        index = load(ids, [self.domain[axis]] if ids.rank == 1 else self.domain)
+        index = cast(index, INT64) if ids.groups else algebra.checked(index, size)
+        self._coords = (*self.domain[:axis], index, *self.domain[axis + 1 :])
+        self._shape = (*shape[:axis], size, *shape[axis + 1 :])
+
+    def own(self, table: Buffer) -> Expr:
+        """The entry for each element's segment."""
+        return load(table, self._coords)
+
+    def onto(self, base: Expr, value: Expr, how: Reduction, include_self: bool = True) -> Buffer:
+        indexing.check_reduction(how, value.dtype)
+        write = Write(self._shape, base, self.domain, self._coords, value, how, (), include_self)
+        return self._compose.write(write)
+
+    def reduce(self, value: Expr, how: Reduction) -> Buffer:
+        """An empty segment gives 0, or 1 for a product."""
+        empty = const(int(how is PROD), value.dtype)
+        return self.onto(empty, value, how, include_self=how in (SUM, PROD, REPLACE))
+
+    def extreme(self, value: Expr, how: Reduction) -> Buffer:
+        """For where the result of an empty segment does not matter, so nothing is counted."""
+        indexing.check_reduction(how, value.dtype)
+        return self.onto(how.accumulators(value.dtype)[0].identity, value, how)
+
+    def winners(self, value: Expr, best: Buffer, dtype: DType) -> Buffer:
+        """The first position of each segment's best value, or else the number of positions."""
+        position = self.domain[self._axis]
+        wins = algebra.equal(value, self.own(best))
+        if dtypes.kind(value.dtype) == "float":
+            wins = algebra.maximum(wins, algebra.negate(algebra.equal(value, value)))
+        none = cast(position.extent, dtype)
+        return self.onto(none, algebra.where(wins, cast(position, dtype), none), MIN)
+
+    def logsumexp(self, value: Expr) -> Buffer:
+        wide = _widened(value)
+
+        def finite(peak: Expr) -> Expr:
+            is_finite = algebra.less(algebra.apply(Op.ABS, peak), const(math.inf, peak.dtype))
+            return algebra.where(is_finite, peak, const(0, peak.dtype))
+
+        def finished(total: Expr, shift: Expr) -> Expr:
+            logarithm = algebra.apply(Op.LOG, total)
+            return cast(algebra.add(logarithm, cast(shift, wide.dtype)), value.dtype)
+
+        shifts = self._compose.map(finite, self.extreme(value, MAX))
+        return self._compose.map(finished, self.reduce(self._power(value, shifts), SUM), shifts)
+
+    def softmax(self, value: Expr) -> Buffer:
+        shape = tuple(var.extent for var in self.domain)
+        power = self._power(value, self.extreme(value, MAX))
+        if power.dtype == value.dtype:  # then the result takes its memory
+            power = element(self._compose.read(Read(shape, power)))
+        share = algebra.div(power, self.own(self.reduce(power, SUM)))
+        return self._compose.read(Read(shape, cast(share, value.dtype)))
+
+    def _power(self, value: Expr, shifts: Buffer) -> Expr:
+        return algebra.apply(Op.EXP, algebra.sub(_widened(value), _widened(self.own(shifts))))
+
+
+def _widened(value: Expr) -> Expr:
+    if dtypes.kind(value.dtype) != "float":
+        raise DTypeError(f"values must be floating point, but are {value.dtype}")
+    return cast(value, dtypes.FLOAT32) if dtypes.is_half(value.dtype) else value

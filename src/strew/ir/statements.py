@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from strew.errors import InputError, StrewError
 from strew.ir.expr import Buffer, Expr, Shape, Value, variables
 from strew.ir.reductions import REPLACE, Reduction
 
@@ -15,6 +16,7 @@ class Requirement:
     condition: Expr
     message: str  # has one {} for each of `shown`
     shown: tuple[Expr | Shape, ...] = ()
+    error: type[StrewError] = InputError
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -128,6 +130,17 @@ class Positions(Sweep):
 
 class Scan(Sweep):
     """The running sum of an integer `value` along the last axis."""
+
+
+@dataclass(frozen=True, eq=False)
+class Offsets(Sweep):
+    """A copy of a vector, which raises unless it ascends from 0 to `end`."""
+
+    end: Expr
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.value, self.end)
 
 
 Loop = Gather | Scatter | Sweep

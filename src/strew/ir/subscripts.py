@@ -1,16 +1,17 @@
 """NumPy's indexing, which PyTorch shares: any mix of slices, new axes, index arrays and masks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import EllipsisType
 
-from strew.errors import BadIndexError, DTypeError
+from strew.errors import BadIndexError
 from strew.ir import algebra, dtypes, movement
 from strew.ir.composer import Composer
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Shape, const, load, variables
 from strew.ir.indexing import Selection
 from strew.ir.movement import Span
 from strew.ir.polynomial import product, total
+from strew.ir.statements import Requirement
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Slice:
         low, high = const(-dtypes.INT64_MAX), const(dtypes.INT64_MAX)
         start = self.start or algebra.where(backward, high, ZERO)
         stop = self.stop or algebra.where(backward, low, high)
-        return movement.slice_span(extent, start, stop, self.step)
+        first = algebra.where(backward, const(-1), ZERO)
+        return movement.slice_span(extent, start, stop, self.step, first)
 
 
 WHOLE = Slice()
@@ -66,7 +68,7 @@ def select(compose: Composer, data: Buffer, key: Sequence[Subscript]) -> Selecti
     for axis, index in indices.items():
         value = compose.program.expand(movement.stretched_over(index, domain[place:end]))
         coords[axis] = algebra.checked(value, data.shape[axis])
-    requires = () if fits is None else (fits,)
+    requires = () if fits is None else (replace(fits, error=BadIndexError),)
     return Selection(shape, tuple(coords[axis] for axis in range(data.rank)), requires)
 
 
@@ -98,24 +100,28 @@ def _as_indices(
     if dtypes.is_integer(array.dtype):
         return [array], array.shape
     if array.dtype != dtypes.BOOL:
-        raise DTypeError(f"an index must hold integers or booleans, but is {array.dtype}")
-    covered = data.shape[axis : axis + array.rank]
-    message = f"a mask of shape {{}} does not match the extents {{}} from axis {axis} on"
-    compose.require(movement.same_shape(array.shape, covered), message, array.shape, covered)
-    if array.shape != covered:
-        array = compose.tabulate(covered, lambda *p: load(array, p))
-    positions = compose.positions(compose.at_least_1d(array))
+        raise BadIndexError(f"an index must hold integers or booleans, but is {array.dtype}")
+    positions = compose.positions(compose.at_least_1d(fitted_mask(compose, array, data, axis)))
     shape = positions.shape[1:]
     columns = (load(positions, [const(k), *variables(shape)]) for k in range(array.rank))
     return [compose.read(movement.Read(shape, column)) for column in columns], shape
 
 
-def assigned(compose: Composer, values: Buffer, shape: Shape) -> Expr:
+def fitted_mask(compose: Composer, array: Buffer, data: Buffer, axis: int) -> Buffer:
+    """The mask, with the extents of the axes that it selects along."""
+    covered = data.shape[axis : axis + array.rank]
+    message = f"a mask of shape {{}} does not match the extents {{}} from axis {axis} on"
+    fits = movement.same_shape(array.shape, covered)
+    compose.require_all([Requirement(fits, message, (array.shape, covered), BadIndexError)])
+    return compose.tabulate(covered, lambda *p: load(array, p)) if array.shape != covered else array
+
+
+def assigned(compose: Composer, values: Buffer, shape: Shape, name: str = "values") -> Expr:
     """The element of `values` at each point of a shape that it is assigned to."""
     extra = max(values.rank - len(shape), 0)
     fits = [algebra.equal(extent, ONE) for extent in values.shape[:extra]]
     trailing = zip(values.shape[extra:], shape[len(shape) - values.rank + extra :], strict=True)
     fits += [algebra.any_of([algebra.equal(a, b), algebra.equal(a, ONE)]) for a, b in trailing]
-    message = "values of shape {} do not broadcast to the selection's shape {}"
+    message = f"{name} of shape {{}} do not broadcast to the selection's shape {{}}"
     compose.require(algebra.all_of(fits), message, values.shape, shape)
     return movement.stretched_over(values, (*variables([ONE] * extra), *variables(shape)))

@@ -5,13 +5,23 @@ known, so it can be inlined into those uses, computed by a kernel, delegated or 
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from strew.ir import algebra, dtypes, facts, loops
-from strew.ir.expr import ONE, Buffer, Expr, Op, Value, find, loaded, symbols, walk
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Value, find, loaded, symbols, walk
 from strew.ir.program import MAX_EXPRESSION, Program, is_view
-from strew.ir.statements import Gather, Loop, Requirement, Scatter, Statement, Sweep, described
+from strew.ir.rows import Rows
+from strew.ir.statements import (
+    Gather,
+    Loop,
+    Requirement,
+    Scan,
+    Scatter,
+    Statement,
+    Sweep,
+    described,
+)
 from strew.passes.claims import Claims
 
 # Each statement that is inlined rebuilds the kernel's expression, so a long chain is cut.
@@ -39,8 +49,21 @@ class Fused:
 
     @property
     def reads(self) -> list[Buffer]:
-        found = loaded(*(expr for loop in self.loops for expr in loop.expressions))
+        exprs = [expr for loop in self.loops for expr in loop.expressions]
+        found = loaded(*exprs)
+        if isinstance(self.loop, Scatter) and any(buffer.groups for buffer in found):
+            found = _with_groups(Rows.of(self.loop), exprs)
         return [buffer for buffer in found if buffer is not self.loop.out]
+
+
+def _with_groups(rows: Rows, exprs: list[Expr]) -> list[Buffer]:
+    """Where ids ascend and their offsets are known, the offsets are read in their place."""
+    if rows.groups is None:
+        return loaded(*exprs)
+    if rows.groups.order is not None:
+        return [*loaded(*exprs), rows.groups.offsets, rows.groups.order]
+    keyless = algebra.Rewriter({rows.scatter.coords[axis]: ZERO for axis in rows.key_axes})
+    return [*loaded(*map(keyless, exprs)), rows.groups.offsets]
 
 
 @dataclass
@@ -92,7 +115,9 @@ class _Walk:
                 self._stored.add(symbol.payload[0])
         if isinstance(statement, Gather):
             self._place(statement)
-        elif isinstance(statement, Scatter):
+        elif isinstance(statement, Scatter) or (
+            isinstance(statement, Scan) and statement.out.groups
+        ):
             if statement.out in self._stored or self._readers[statement.out]:
                 self._own(statement)
         elif isinstance(statement, Sweep) and self._is_ours(statement):
@@ -188,11 +213,8 @@ class _Walk:
 
     def _check_apart(self, gather: Gather) -> None:
         """Check every index of a gather whose users may read only some of its result."""
-        for index in find(Op.CHECKED, gather.value):
-            used = [var for var in gather.domain if var in index.variables]
-            domain, (value,) = loops.reorder(gather.domain, [index], used)
-            out = self._program.buffer("checked", dtypes.INT8, (var.extent for var in domain))
-            self._own(Gather(out, algebra.cast(value, dtypes.INT8)), at=gather)
+        for check in index_checks(gather, self._program):
+            self._own(check, at=gather)
 
     def _with_epilogues(self, steps: list[Fused | Statement]) -> list[Fused | Statement]:
         absorbed = set()
@@ -232,6 +254,15 @@ class _Walk:
         return [(requirement, s.label) for s in ordered for requirement in s.requires]
 
 
+def index_checks(loop: Loop, program: Program) -> Iterator[Gather]:
+    """Loops that do nothing but look at each of a statement's indices."""
+    for index in find(Op.CHECKED, *loop.expressions):
+        used = [var for var in loop.domain if var in index.variables]
+        domain, (value,) = loops.reorder(loop.domain, [index], used)
+        out = program.buffer("checked", dtypes.INT8, (var.extent for var in domain))
+        yield Gather(out, algebra.cast(value, dtypes.INT8), label=loop.label)
+
+
 def _is_elementwise_in(gather: Gather, source: Buffer) -> bool:
     loads = [load for load in find(Op.LOAD, gather.value) if load.payload is source]
     return gather.out.shape == source.shape and loads == [facts.element(source)]
@@ -242,7 +273,9 @@ def _pays_to_inline(gather: Gather, uses: list[tuple[Fused, Expr]]) -> bool:
     value = gather.value
     if is_view(value) or any(c.has(Op.LOAD, Op.CHECKED) for _, load in uses for c in load.args):
         return False
-    is_costly = any(part.op in (Op.EXP, Op.SQRT, Op.DIV) and part.variables for part in walk(value))
+    is_costly = any(
+        part.op in (Op.EXP, Op.LOG, Op.SQRT, Op.DIV) and part.variables for part in walk(value)
+    )
     if len(uses) > 1 and (is_costly or value.has(Op.CASE)):
         return False
     return not is_costly or not any(_repeats(reader.loop, load) for reader, load in uses)

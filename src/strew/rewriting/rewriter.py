@@ -22,7 +22,7 @@ from strew.ir import boxes, facts, printer, strides
 from strew.ir.expr import ONE, Buffer, Expr, Op, Value, symbols
 from strew.ir.program import Program, is_view
 from strew.ir.rows import has_distinct_rows
-from strew.ir.statements import Gather, Loop, Opaque, Positions, Scatter, Statement, Sweep
+from strew.ir.statements import Gather, Loop, Opaque, Positions, Scan, Scatter, Statement, Sweep
 from strew.passes.forwarding import forward_reads
 from strew.passes.layout import absorb_transposes
 from strew.passes.nesting import merge_nested_writes
@@ -223,7 +223,7 @@ class Rewriter:
         values = self._emit.tensor(sweep.value, sweep.domain)
         if isinstance(sweep, Positions):
             return self._build("NonZero", values)
-        return self._build("CumSum", values, -1)
+        return self._build("CumSum", values, -1) if isinstance(sweep, Scan) else values
 
     def _note(
         self, node: onnx_ir.Node, statement: Statement, action: str, remains: bool = True

@@ -38,7 +38,9 @@ def symbols_of(fused: Fused) -> list[Expr]:
     """Every dimension and item that must be known to run a kernel, or to explain its failure."""
     exprs = [expr for loop in (*fused.loops, *fused.parts) for expr in described(loop)]
     exprs += [expr for requirement, _ in fused.requires for expr in shown_in(requirement)]
-    return symbols(*exprs, *(extent for buffer in fused.reads for extent in buffer.shape))
+    for buffer in (*fused.reads, fused.out):
+        exprs += [*(() if buffer is fused.out else buffer.shape), *(buffer.strides or ())]
+    return symbols(*exprs)
 
 
 class IndexReport:
@@ -73,7 +75,7 @@ class KernelStep:
         *,
         spare: frozenset[Buffer],
         requires: Sequence[tuple[Requirement, str]],
-        unverified: Sequence[Buffer],
+        unverified: Sequence[Buffer] = (),
     ) -> None:
         """`unverified` are the tensors whose shapes another runtime decided."""
         loop, epilogue = (

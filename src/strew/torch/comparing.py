@@ -1,6 +1,6 @@
 """Checks an exported model against eager PyTorch, on the example inputs."""
 
-import copy
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,44 +11,18 @@ import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree
 
+from strew.arrays.operands import as_array
 from strew.checking import comparison
 from strew.errors import InputError, MismatchError, ModelError, StrewError
+from strew.ir import dtypes
 from strew.ir.dtypes import Array
 from strew.runtime import ort
-from strew.torch.tensors import as_array
+from strew.torch import eager
 
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-
-_HALVES = (torch.float16, torch.bfloat16)
+_NOISE_MARGIN = 4
 _RANDOM = frozenset(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 )
-
-
-def run_eagerly(
-    module: torch.nn.Module, inputs: Inputs, changes: Callable[[str], bool], widened: bool = False
-) -> list[Any]:
-    """The flattened outputs. The inputs, and the state that it `changes`, are left as they were."""
-
-    def prepared(value: Any) -> Any:
-        is_half = isinstance(value, torch.Tensor) and value.dtype in _HALVES
-        return value.float() if widened and is_half else value
-
-    state = {
-        name: prepared(tensor.clone() if changes(name) else tensor)
-        for name, tensor in (*module.named_parameters(), *module.named_buffers())
-        if widened or changes(name)
-    }
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        own = _pytree.tree_map(
-            lambda x: prepared(x.clone() if isinstance(x, torch.Tensor) else copy.copy(x)), inputs
-        )
-        try:
-            outputs = torch.func.functional_call(module, state, *own)
-        except Exception as error:
-            raise InputError(f"eager PyTorch refuses the example inputs: {error}") from error
-    leaves: list[Any] = _pytree.tree_leaves(outputs)
-    return leaves
 
 
 def compare(module: torch.nn.Module, program: Any) -> None:
@@ -56,13 +30,17 @@ def compare(module: torch.nn.Module, program: Any) -> None:
     traced, graph = program.exported_program, program.model.graph
     signature = traced.graph_signature
     changed = {spec.target for spec in signature.output_specs}
-    inputs: Inputs = traced.example_inputs
+    inputs: eager.Inputs = traced.example_inputs
     taken = [s.arg for s in signature.input_specs if s.kind is InputKind.USER_INPUT]
     given = [s.arg for s in signature.output_specs if s.kind is OutputKind.USER_OUTPUT]
     arrays = _arrays(_pytree.tree_leaves(inputs), taken)
     feed = {value.name: array for value, array in zip(graph.inputs, arrays, strict=True)}
     names = [value.name for value in graph.outputs]
-    expected = _arrays(run_eagerly(module, inputs, changed.__contains__), given)
+
+    def reference(widened: bool = False) -> list[Array]:
+        return _arrays(eager.run(module, inputs, changed.__contains__, widened), given)
+
+    expected = reference()
     if any(_is_random(node) for node in graph.all_nodes()):
         return _not_compared("it draws random numbers")
     try:
@@ -71,33 +49,49 @@ def compare(module: torch.nn.Module, program: Any) -> None:
         if ort.lacks_kernel(error) or (isinstance(error, ModelError) and _is_custom(graph)):
             return _not_compared(f"ONNX Runtime lacks one of its operators: {error}")
         raise MismatchError(f"the exported model fails on the example inputs: {error}") from error
-    found = comparison.difference(names, expected, actual)
-    if found and _is_as_in_float32(module, inputs, changed, given, expected, actual):
-        return None
-    if found:
-        raise MismatchError(f"the exported model differs from eager PyTorch: {found}")
+    if found := _difference(names, expected, actual, reference):
+        cause = "indices that tie in a sort, " * any(n.op_type == "TopK" for n in graph.all_nodes())
+        raise MismatchError(
+            f"the exported model differs from eager PyTorch: {found}. If the cause is harmless, "
+            f"such as {cause}a module in training mode or rounding, pass verify=False"
+        )
     return None
 
 
-def _is_as_in_float32(
-    module: torch.nn.Module,
-    inputs: Inputs,
-    changed: set[str],
-    given: Sequence[object],
+def _difference(
+    names: list[Any],
     expected: list[Array],
     actual: list[Array],
-) -> bool:
-    """Eager PyTorch rounds a 16-bit sum at every step, and so can be the one that is off."""
-    tensors = [*_pytree.tree_leaves(inputs), *module.parameters()]
-    if not any(getattr(tensor, "dtype", None) in _HALVES for tensor in tensors):
+    reference: Callable[..., list[Array]],
+) -> str | None:
+    """Eager PyTorch can be the one that is off, so it gets two more runs before an alarm."""
+    if not comparison.difference(names, expected, actual):
+        return None
+    with eager.on_one_thread():  # on several, any of the writes to one place may win
+        exact = expected = reference()
+        with contextlib.suppress(InputError):  # the module may make narrow tensors of its own
+            exact = reference(widened=True)
+    for name, want, got, truth in zip(names, expected, actual, exact, strict=True):
+        found = comparison.difference([name], [want], [got])
+        if found and not _is_rounding(want, got, truth):
+            return found
+    return None
+
+
+def _is_rounding(expected: Array, actual: Array, exact: Array) -> bool:
+    """Whether the export is about as near to the exact result as eager PyTorch is."""
+    if dtypes.kind(actual.dtype) != "float" or actual.dtype != expected.dtype:
         return False
-    try:
-        exact = _arrays(run_eagerly(module, inputs, changed.__contains__, widened=True), given)
-    except InputError:  # the module makes 16-bit tensors of its own
+    if not actual.shape == expected.shape == exact.shape:
         return False
-    with np.errstate(over="ignore"):
-        rounded = [a.astype(like.dtype) for a, like in zip(exact, expected, strict=True)]
-    return comparison.difference([""] * len(actual), rounded, actual) is None
+    with np.errstate(all="ignore"):
+        # The exporter rounds Python's numbers to float32, even in a float64 model.
+        dtype = dtypes.FLOAT32 if actual.dtype == dtypes.FLOAT64 else actual.dtype
+        if not comparison.difference([""], [exact.astype(dtype)], [actual.astype(dtype)]):
+            return True
+        noise = np.abs(expected.astype(np.float64) - exact)
+        margin = _NOISE_MARGIN * noise[np.isfinite(noise)].max(initial=0)
+        return np.allclose(actual.astype(np.float64), exact, 0, margin, equal_nan=True)
 
 
 def _arrays(leaves: Sequence[Any], arguments: Sequence[object]) -> list[Array]:
@@ -108,7 +102,7 @@ def _arrays(leaves: Sequence[Any], arguments: Sequence[object]) -> list[Array]:
         if not isinstance(argument, ConstantArgument)
     )
     real = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors)
-    return [as_array(tensor.contiguous()) for tensor in real]
+    return [as_array(tensor.cpu().contiguous()) for tensor in real]
 
 
 def _run(program: Any, feed: dict[str, Array]) -> list[Array]:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from strew import files
+from strew.backends.onnx.builder import MIN_OPSET
 from strew.backends.onnx.targets import export_target
 from strew.errors import InputError, StrewError
 from strew.rewriting import rewriter
 from strew.runtime import ort
-from strew.torch import comparing, complex_parts, translation
+from strew.torch import comparing, complex_parts, eager, translation
 
 
 def export(
@@ -33,6 +34,10 @@ def export(
     chosen = export_target(target)
     if not options.pop("dynamo", True):
         raise InputError("dynamo=False asks for the TorchScript exporter, which Strew does not use")
+    if (options.get("opset_version") or MIN_OPSET) < MIN_OPSET:
+        raise InputError(
+            f"opset_version must be {MIN_OPSET} or later, got {options['opset_version']}"
+        )
     ours = translation.deferring_table()
     options["custom_translation_table"] = ours | (options.get("custom_translation_table") or {})
     try:
@@ -51,7 +56,7 @@ def export(
     return program
 
 
-def _explain(error: BaseException, model: object, args: Any, kwargs: Any) -> None:
+def _explain(error: BaseException, model: Any, args: Any, kwargs: Any) -> None:
     """Raise the plain cause of a failed export, if it lies in the program and not the exporter."""
     for cause in _causes(error):
         if isinstance(cause, StrewError):
@@ -59,8 +64,9 @@ def _explain(error: BaseException, model: object, args: Any, kwargs: Any) -> Non
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     if not kwargs and args and isinstance(args[-1], dict):  # as torch.onnx.export reads them
         args, kwargs = args[:-1], args[-1]
-    if isinstance(model, torch.nn.Module) and (args or kwargs):
-        comparing.run_eagerly(model, (args, kwargs or {}), lambda _: True)
+    is_eager = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
+    if is_eager and (args or kwargs):
+        eager.run(model, (args, kwargs or {}), lambda _: True)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -143,7 +143,7 @@ class Arithmetic:
             return self._code(f"fneg {self.type(dtype)} {args[0]}")
         if op is Op.EXP and dtype == FLOAT32:
             return self._exp(args[0])
-        return self._intrinsic({Op.ABS: "fabs", Op.SQRT: "sqrt", Op.EXP: "exp"}[op], dtype, *args)
+        return self._intrinsic("fabs" if op is Op.ABS else op.name.lower(), dtype, *args)
 
     def _exp(self, x: str) -> str:
         """2**n * exp(r) with |r| <= ln(2) / 2, good to about one unit in the last place."""

@@ -3,12 +3,14 @@
 Every output element is written once, by one thread, with its updates taken in their own order.
 """
 
+from collections.abc import Mapping
+
 from strew.backends.cpu.grouping import PIECE, Column, Form, Grouping
 from strew.backends.cpu.kernel import Action, Filler, Machine, perform, release
 from strew.ir import algebra, facts
 from strew.ir.algebra import cast, floordiv
 from strew.ir.dtypes import INT64
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variable, variables
+from strew.ir.expr import ONE, Buffer, Expr, Op, const, load, variable, variables
 from strew.ir.host import Env
 from strew.ir.polynomial import difference, product, total
 from strew.ir.reductions import Accumulator
@@ -53,9 +55,9 @@ class _Lowered:
         self, rows: Rows, epilogue: Gather | None, grouping: Grouping, form: Form, machine: Machine
     ) -> None:
         self._rows, self._grouping, self._form, self._machine = rows, grouping, form, machine
-        self._columns: dict[Expr, Column] = {
-            index: grouping.column(rows.per_update(index), form) for index in rows.lookups
-        }
+        # An index that is read in order, and by every update, is best read where it lies.
+        lookups = () if form.is_sorted and rows.scatter.reduce.combine else rows.lookups
+        self._columns = {index: grouping.column(rows.per_update(index), form) for index in lookups}
         self._partials: dict[Buffer, Filler] = {}
         scatter = rows.scatter
         gather = Gather(scatter.out, self._result())
@@ -75,17 +77,18 @@ class _Lowered:
             *self._partials
         )
 
-    def _term(self, rank: Expr, along: dict[Expr, Expr], place: Shape | None) -> Expr:
-        """The update at this rank. `place`, if known, is the element that it goes to."""
+    def _term(self, rank: Expr, along: dict[Expr, Expr], place: Mapping[int, Expr]) -> Expr:
+        """The update at this rank. `place` has the coordinates that it goes to, by axis."""
         rows, grouping = self._rows, self._grouping
         known = dict(along)
         for var in rows.update_variables:
             known[var] = grouping.at_rank(rows.per_update(var), rank, self._form)
         for index, column in self._columns.items():
             known[index] = cast(load(column.out, [rank]), INT64)
-        if place is not None:
-            coords = rows.scatter.coords
-            known.update((coords[a], place[a]) for a in rows.key_axes if coords[a].op is Op.CHECKED)
+        coords = rows.scatter.coords
+        known.update(
+            (coords[a], place[a]) for a in rows.key_axes if coords[a].has(Op.LOAD, Op.CHECKED)
+        )
         return algebra.substitute(rows.scatter.value, known)
 
     def _result(self) -> Expr:
@@ -98,7 +101,9 @@ class _Lowered:
         is_hit = algebra.less(start, stop)
         if reduce.combine is None:
             return algebra.case(
-                is_hit, self._term(difference(stop, ONE), along, place), scatter.base
+                is_hit,
+                self._term(difference(stop, ONE), along, dict(enumerate(place))),
+                scatter.base,
             )
         rank, size = variable(-1, grouping.count), difference(stop, start)
         totals = []
@@ -116,7 +121,7 @@ class _Lowered:
                     accumulator.combine, running, slot, lowest, total(lowest, pieces), piece
                 )
                 first = total(start, product(pieces, const(PIECE)))
-            term = accumulator.lift(self._term(rank, along, place))
+            term = accumulator.lift(self._term(rank, along, dict(enumerate(place))))
             totals.append(algebra.fold(accumulator.combine, running, rank, first, stop, term))
         count = total(size, const(scatter.include_self))
         result = reduce.finish(totals, count, scatter.out.dtype)
@@ -128,9 +133,11 @@ class _Lowered:
         shape = [grouping.pieces.shape[0], *(var.extent for var in rows.axes)]
         out = Buffer("partial", accumulator.dtype, shape)
         slot, *along = variables(out.shape)
-        start, stop = (cast(load(grouping.pieces, [slot, end]), INT64) for end in (ZERO, ONE))
+        start, stop, key = (cast(load(grouping.pieces, [slot, const(k)]), INT64) for k in range(3))
+        coords = algebra.unflatten(key, [rows.scatter.out.shape[axis] for axis in rows.key_axes])
+        place = dict(zip(rows.key_axes, coords, strict=True))
         rank = variable(-1, grouping.count)
-        term = accumulator.lift(self._term(rank, dict(zip(rows.axes, along, strict=True)), None))
+        term = accumulator.lift(self._term(rank, dict(zip(rows.axes, along, strict=True)), place))
         value = algebra.fold(accumulator.combine, accumulator.identity, rank, start, stop, term)
         work = product(*rows.scatter.extents)
         self._partials[out] = Filler(Gather(out, value), self._machine, work)

@@ -11,9 +11,10 @@ from strew.backends.cpu import sorting
 from strew.backends.cpu.kernel import Action, Filler, Machine, perform
 from strew.ir import algebra, host
 from strew.ir.dtypes import INT64, Array, DType
-from strew.ir.expr import ONE, Buffer, Expr, Shape, const, load, variables
+from strew.ir.expr import ONE, Buffer, Expr, const, load, variables
 from strew.ir.host import Env
 from strew.ir.polynomial import product, total
+from strew.ir.rows import Rows
 from strew.ir.statements import Gather
 
 # Where one group has too large a share of the updates for threads to balance, long groups are
@@ -30,18 +31,16 @@ class Form(NamedTuple):
 
 
 class Grouping:
-    """`key`, over the variables of `extents`, is an update's row, and lies in [0, rows)."""
-
-    def __init__(
-        self, extents: Shape, key: Expr, rows: Expr, dtype: DType, machine: Machine
-    ) -> None:
+    def __init__(self, updates: Rows, dtype: DType, machine: Machine) -> None:
+        (extents, key, rows), self._known = updates.identity, updates.groups
         self._extents, self._dtype, self._machine = extents, dtype, machine
         self.count = product(*extents)
-        self.offsets = Buffer("offsets", dtype, [total(rows, ONE)])
-        self.order = Buffer("order", dtype, [self.count])
+        offsets, order = self._known or (None, None)
+        self.offsets = Buffer("offsets", offsets.dtype if offsets else dtype, [total(rows, ONE)])
+        self.order = Buffer("order", order.dtype if order else dtype, [self.count])
         slots = total(algebra.floordiv(self.count, const(PIECE)), ONE)
-        # Where the whole piece that starts in each stretch of PIECE updates lies, if there is one.
-        self.pieces = Buffer("pieces", dtype, [slots, const(2)])
+        # The start, stop and key of the whole piece that starts in each stretch of PIECE updates.
+        self.pieces = Buffer("pieces", dtype, [slots, const(3)])
         self._keys = Gather(Buffer("keys", dtype, extents), algebra.cast(key, dtype))
         self._sizes = host.evaluator([self.count, rows])
         self._columns: dict[tuple[Expr, Form], Column] = {}
@@ -52,32 +51,45 @@ class Grouping:
 
     def bind(self, sizes: Env) -> Callable[[Env], Form]:
         """A function that sorts the updates, unless this run has done so already."""
-        fill_keys = self._fill_keys.bind(sizes)
         count, rows = self._sizes(sizes)
-        longest = max(PIECE, count * _HUB_SHARE)
-        sort = sorting.Sorter(count, rows, self._dtype, self._machine)
+        sort = self._given if self._known else self._sorter(sizes)
+        longest = max(PIECE, int(count * _HUB_SHARE))
+        has_hub = sorting.hub_test(rows, longest, self.offsets.dtype, self._machine)
 
         def prepare(env: Env) -> Form:
             if self not in env:
-                perform(fill_keys, env)
-                offsets, order = sort(env.pop(self._keys.out))
+                offsets, order = sort(env)
                 env[self.offsets], env[self.order] = offsets, order
-                lengths = offsets[1:] - offsets[:-1]
-                env[self] = Form(order is None, has_hubs=bool(lengths.max() > longest))
+                env[self] = Form(order is None, count > longest and bool(has_hub((offsets,) * 4)))
                 if env[self].has_hubs:
-                    env[self.pieces] = self._find_pieces(offsets, lengths)
+                    env[self.pieces] = self._find_pieces(offsets)
             form: Form = env[self]
             return form
 
         return prepare
 
-    def _find_pieces(self, offsets: Array, sizes: Array) -> Array:
-        pieces = np.zeros((int(offsets[-1]) // PIECE + 1, 2), self._dtype)
-        hubs = np.flatnonzero(sizes >= PIECE)
-        counts = sizes[hubs] // PIECE
-        within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-        starts = np.repeat(offsets[hubs], counts) + within * PIECE
-        pieces[starts // PIECE] = starts[:, None] + [0, PIECE]
+    def _given(self, env: Env) -> tuple[Array, Array | None]:
+        assert self._known is not None
+        return env[self._known.offsets], env.get(self._known.order)
+
+    def _sorter(self, sizes: Env) -> Callable[[Env], tuple[Array, Array | None]]:
+        fill_keys, (count, rows) = self._fill_keys.bind(sizes), self._sizes(sizes)
+        sort = sorting.Sorter(count, rows, self._dtype, self._machine)
+
+        def run(env: Env) -> tuple[Array, Array | None]:
+            perform(fill_keys, env)
+            return sort(env.pop(self._keys.out))
+
+        return run
+
+    def _find_pieces(self, offsets: Array) -> Array:
+        # A whole piece that starts in a stretch covers that stretch's last update.
+        lasts = np.arange(PIECE - 1, offsets[-1], PIECE, dtype=offsets.dtype)
+        keys = np.searchsorted(offsets, lasts, "right") - 1
+        starts = lasts - (lasts - offsets[keys]) % PIECE
+        stops = np.where(offsets[keys + 1] - starts >= PIECE, starts + PIECE, starts)
+        pieces = np.zeros((len(lasts) + 1, 3), self._dtype)
+        pieces[:-1] = np.stack([starts, stops, keys], 1)
         return pieces
 
     def release(self, env: Env) -> None:

@@ -94,7 +94,8 @@ class Filler:
             raise MemoryError(f"a tensor of shape {list(shape)} is too large")
 
         def allocate(env: Env) -> None:
-            env[out] = empty(shape, out.dtype)
+            if out not in env:  # a caller may have given its own array for the result
+                env[out] = empty(shape, out.dtype)
 
         return [allocate, *self._kernel.bind(sizes)]
 
@@ -196,7 +197,7 @@ def _flatten(nest: Nest, buffers: list[Buffer]) -> tuple[FlatNest, list[Expr]]:
             return algebra.checked(unfixed(part.args[0]), part.args[1])
         if part.op is not Op.LOAD:
             return part
-        return load(slots[part.payload], [unfixed(algebra.flatten(part.args, part.payload.shape))])
+        return load(slots[part.payload], [unfixed(algebra.address(part))])
 
     roots = [
         *nest.domain,
@@ -245,7 +246,7 @@ def _worth_fixing(flat: FlatNest) -> tuple[list[Expr], list[Expr]]:
 
 def _cost(nest: Nest) -> int:
     """Roughly what one evaluation costs, in units of one vectorized element operation."""
-    weights = {Op.LOAD: 1, Op.DIV: 1, Op.SQRT: 1, Op.EXP: 8, Op.CHECKED: 6}
+    weights = {Op.LOAD: 1, Op.DIV: 1, Op.SQRT: 1, Op.EXP: 8, Op.LOG: 24, Op.CHECKED: 6}
     inner = [p for p in walk(nest.target, nest.value) if p.variables.issuperset(nest.domain[-1:])]
     is_scalar = not nest.independent or any(
         part.op is Op.FOLD and part.args[2] in inner for part in inner

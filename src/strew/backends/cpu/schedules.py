@@ -11,17 +11,17 @@ import numpy as np
 
 from strew.backends.cpu import direct, threads
 from strew.backends.cpu.grouped import Grouped
-from strew.backends.cpu.grouping import Grouping
+from strew.backends.cpu.grouping import PIECE, Grouping
 from strew.backends.cpu.kernel import Action, Filler, Kernel, Machine, Nest, release
 from strew.backends.cpu.memory import Memory
-from strew.ir import algebra, dtypes, facts, host
+from strew.ir import algebra, dtypes, facts, host, interpreter
 from strew.ir.dtypes import DType
 from strew.ir.expr import Buffer, Expr, Op, Shape, find, loaded
 from strew.ir.host import Env
 from strew.ir.polynomial import product
 from strew.ir.program import elements_of
 from strew.ir.rows import Rows
-from strew.ir.statements import Gather, Loop, Positions, Sweep
+from strew.ir.statements import Gather, Loop, Offsets, Positions, Sweep
 
 
 class Runner(Protocol):
@@ -58,8 +58,8 @@ class _Ids:
 class Compiler:
     """Compiles the loops of one program. Give it them in the order in which they will run."""
 
-    def __init__(self, thread_count: int) -> None:
-        self.machine = Machine(threads.pool(thread_count), Memory())
+    def __init__(self, thread_count: int, memory: Memory | None = None) -> None:
+        self.machine = Machine(threads.pool(thread_count), memory or Memory())
         self._ids: dict[tuple[Shape, Expr, Expr], _Ids] = {}
 
     def compile(
@@ -111,9 +111,15 @@ class _Sweeper:
         self._values = Buffer("values", sweep.value.dtype, (var.extent for var in sweep.domain))
         self._fill = Filler(Gather(self._values, sweep.value), machine)
         self._finish = self._list if isinstance(sweep, Positions) else self._sum
+        self._end = host.evaluator([sweep.end]) if isinstance(sweep, Offsets) else None
 
     def bind(self, sizes: Env) -> list[Action]:
-        return [*self._fill.bind(sizes), self._finish]
+        finish = functools.partial(self._check, self._end(sizes)[0]) if self._end else self._finish
+        return [*self._fill.bind(sizes), finish]
+
+    def _check(self, end: int, env: Env) -> None:
+        env[self._out] = env.pop(self._values)
+        interpreter.check_offsets(env[self._out], end)
 
     def _list(self, env: Env) -> None:
         mask = env.pop(self._values)
@@ -181,6 +187,10 @@ class _ScatterRunner:
     def _schedule(self, sizes: Env) -> list[Action]:
         updates, rows, width, size, is_whole = self._sizes(sizes)
         points, scatter = updates * width, self._scatter
+        largest = max(updates, rows, *self._reach(sizes))
+        counting = dtypes.INT32 if largest < 2**31 - PIECE else dtypes.INT64
+        if self._rows.groups and self._rows.groups.order is None:
+            return self._grouped_by(counting).bind(sizes)
         if self._is_injective or points < TINY or not size:
             return self._direct(sizes)
         chunks = min(_MAX_CHUNKS, points // max(TINY, size * _UPDATES_PER_COPY))
@@ -189,8 +199,7 @@ class _ScatterRunner:
             return self._private.bind(sizes, chunks)
         is_dense = rows <= updates * _MAX_ROWS_PER_UPDATE
         if self._has_rows and is_whole and is_dense and self._sorts(width):
-            largest = max(updates, rows, *self._reach(sizes))
-            return self._grouped_by(dtypes.INT32 if largest < 2**31 else dtypes.INT64).bind(sizes)
+            return self._grouped_by(counting).bind(sizes)
         chunks = min(_MAX_LARGE_CHUNKS, points // max(TINY, size * _UPDATES_PER_LARGE_COPY))
         if chunks > 1 and scatter.reduce.combine and not direct.has_parallel_loop(scatter):
             return self._private.bind(sizes, chunks)
@@ -210,7 +219,7 @@ class _ScatterRunner:
 
     def _grouped_by(self, dtype: DType) -> Grouped:
         if dtype not in self._grouped:
-            fresh = Grouping(*self._rows.identity, dtype, self._machine)
+            fresh = Grouping(self._rows, dtype, self._machine)
             grouping = self._ids.groupings.setdefault(dtype, fresh)
             self._grouped[dtype] = Grouped(self._rows, self._epilogue, grouping, self._machine)
         return self._grouped[dtype]

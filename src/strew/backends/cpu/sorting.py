@@ -6,6 +6,7 @@ from strew.backends.cpu import jit
 from strew.backends.cpu.arithmetic import element_type
 from strew.backends.cpu.assembler import Assembler, Operand
 from strew.backends.cpu.kernel import Machine
+from strew.backends.cpu.threads import Job
 from strew.ir.dtypes import Array, DType
 
 _KEYS_PER_TASK = 16384
@@ -33,6 +34,11 @@ class Sorter:
         for phase in self._phases:
             phase((keys, offsets, cursors, order))
         return offsets, order
+
+
+def hub_test(groups: int, longest: int, dtype: DType, machine: Machine) -> Job:
+    """A job on offsets, which reports whether a group has more than `longest` keys."""
+    return machine.pool.job(_kernel("hub", dtype), (longest, groups, 1), 1)
 
 
 @functools.cache
@@ -65,6 +71,14 @@ class _Writer:
                 self._set(self._offsets, key, position)
         with code.advance(unset, code(f"add i64 {self._groups}, 1")) as key:
             self._set(self._offsets, key, self._count)
+
+    def hub(self) -> None:
+        code = self.code
+        with code.count(0, self._groups) as key:
+            stop = self._get(self._offsets, code(f"add i64 {key}, 1"))
+            length = code(f"sub i64 {stop}, {self._get(self._offsets, key)}")
+            with code.when(code(f"icmp sgt i64 {length}, {self._count}")):
+                code.leave("ret i32 1")
 
     def count(self) -> None:
         code, cursors = self.code, self._cursors_of("%task")

@@ -36,8 +36,18 @@ _FAULTED, _NEEDS_WORKERS = 1, 2
 _SPINS = 4000
 
 
+_chosen: int | None = None
+
+
+def set_default_count(threads: int | None) -> None:
+    global _chosen
+    _chosen = None if threads is None else checked_count(threads)
+
+
 def default_count() -> int:
-    """The processors that this process may use, or fewer if OMP_NUM_THREADS says so."""
+    """Unless it was set: the processors that this process may use, or fewer by OMP_NUM_THREADS."""
+    if _chosen is not None:
+        return _chosen
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     limit = int(requested) if requested.isdecimal() and int(requested) else MAX_THREADS

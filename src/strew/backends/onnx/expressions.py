@@ -28,6 +28,7 @@ _OPERATORS = {
     Op.ABS: "Abs",
     Op.SQRT: "Sqrt",
     Op.EXP: "Exp",
+    Op.LOG: "Log",
     Op.LT: "Less",
     Op.EQ: "Equal",
 }

@@ -36,11 +36,20 @@ def index_put(
     return compose.write(indexing.assign(self, selection, value, SUM if accumulate else REPLACE))
 
 
-def masked_scatter(compose: Composer, self: Buffer, mask: Buffer, source: Buffer) -> Buffer:
+def masked_select(compose: Composer, self: Buffer, mask: Buffer) -> Buffer:
+    whole, mask = _under_mask(compose, self, mask)
+    return index(compose, compose.at_least_1d(whole), [compose.at_least_1d(mask)])
+
+
+def _under_mask(compose: Composer, self: Buffer, mask: Buffer) -> tuple[Buffer, Buffer]:
     if mask.dtype != dtypes.BOOL:
         raise DTypeError(f"the mask must be bool, but is {mask.dtype}")
     whole = compose.read(movement.expand(self, mask.shape), self.name)
-    mask = compose.tabulate(whole.shape, lambda *_: movement.stretched(mask, whole.shape))
+    return whole, compose.tabulate(whole.shape, lambda *_: movement.stretched(mask, whole.shape))
+
+
+def masked_scatter(compose: Composer, self: Buffer, mask: Buffer, source: Buffer) -> Buffer:
+    whole, mask = _under_mask(compose, self, mask)
     selection, flat = subscripts.select(compose, whole, [mask]), compose.flatten(source)
     (count,) = selection.shape
     message = "the mask selects {} elements, but the source has only {}"
@@ -58,4 +67,5 @@ SUBSCRIPTS: dict[str, Lowering] = {
     "index.Tensor": index,
     "index_put.default": index_put,
     "masked_scatter.default": masked_scatter,
+    "masked_select.default": masked_select,
 }

@@ -1,0 +1,1 @@
+"""The array functions, for NumPy arrays and PyTorch tensors."""

@@ -1,0 +1,105 @@
+"""The compiled form of an array function, for one signature: types, ranks and layouts."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from strew.backends.cpu.memory import Memory
+from strew.backends.cpu.schedules import Compiler
+from strew.ir.composer import Composer
+from strew.ir.dtypes import INT64, Array, DType
+from strew.ir.expr import ZERO, Buffer, Expr, Op, const, node
+from strew.ir.host import Env
+from strew.ir.program import Program
+from strew.ir.statements import Loop
+from strew.passes.fusion import index_checks
+from strew.runtime.routine import Routine
+
+Lowering = Callable[..., Buffer | Sequence[Buffer]]
+
+_MAX_PLANS = 1024
+
+memory = Memory()
+
+
+class Layout(NamedTuple):
+    """All that a plan knows of an array."""
+
+    dtype: DType
+    shape: tuple[int | None, ...]  # as a rule, only extents of 1 are known
+    repeats: tuple[bool, ...] | None = None  # which strides are 0; None if dense and row-major
+
+    @staticmethod
+    def of(array: Array, is_exact: bool = False) -> "Layout":
+        shape = tuple(extent if is_exact or extent == 1 else None for extent in array.shape)
+        repeats = None if array.flags.c_contiguous else tuple(not step for step in array.strides)
+        return Layout(array.dtype, shape, repeats)
+
+
+class Signature(NamedTuple):
+    label: str
+    lowering: Lowering
+    options: tuple[Hashable, ...]
+    numbers: int
+    layouts: tuple[tuple[str, Layout], ...]  # "out", if there, is last
+    in_place: bool = False  # "out" is the first array
+
+
+class Plan:
+    def __init__(self, signature: Signature, threads: int) -> None:
+        program, layouts = Program(), dict(signature.layouts)
+        given = program.buffer("numbers", INT64, [None])
+        self._numbers = [_item(given, k) for k in range(signature.numbers)]
+        named = {name: _buffer(program, name, layout) for name, layout in layouts.items()}
+        self._arrays = list(named.values())
+        out = named.pop("out", None)
+        compose = Composer(program, signature.label)
+        results = signature.lowering(compose, *signature.options, *self._numbers, **named)
+        self.is_single = isinstance(results, Buffer)
+        self.results = [results] if isinstance(results, Buffer) else list(results)
+        self.buffers = list(named.values())
+        program.inputs, program.outputs = list(self.buffers), list(self.results)
+        if out is not None:
+            self._write_to(out, program)
+        donated = frozenset(self.buffers[: signature.in_place])
+        self.run = Routine(program, Compiler(threads, memory), donated)
+
+    def _write_to(self, out: Buffer, program: Program) -> None:
+        """Every index is checked first, so that a bad one leaves `out` as it was."""
+        (result,), write = self.results, program.statements.pop()
+        assert isinstance(write, Loop) and write.out is result
+        for check in index_checks(write, program):
+            program.add(replace(check, requires=write.requires, operands=write.operands))
+            program.outputs.append(check.out)
+        program.statements.append(write)
+        result.strides = out.strides
+        self.buffers.append(result)
+
+    def symbols(self, numbers: Sequence[int], arrays: Sequence[Array]) -> Env:
+        env: Env = dict(zip(self._numbers, numbers, strict=True))
+        for buffer, array in zip(self._arrays, arrays, strict=True):
+            steps = (stride // array.itemsize for stride in array.strides)
+            env.update(zip(buffer.shape, array.shape, strict=True))
+            env.update(zip(buffer.strides or (), steps, strict=False))
+        return {symbol: value for symbol, value in env.items() if symbol.op is not Op.CONST}
+
+
+plan_for = functools.lru_cache(_MAX_PLANS)(Plan)
+
+
+def _item(source: Buffer, position: int) -> Expr:
+    return node(Op.ITEM, (), INT64, (source, position))
+
+
+def _buffer(program: Program, name: str, layout: Layout) -> Buffer:
+    buffer = program.buffer(
+        name, layout.dtype, (None if n is None else const(n) for n in layout.shape)
+    )
+    buffer.shows_units = True
+    if layout.repeats is not None:
+        steps = program.buffer(f"{name}.strides", INT64, [None])
+        buffer.strides = tuple(
+            ZERO if repeats else _item(steps, axis) for axis, repeats in enumerate(layout.repeats)
+        )
+    return buffer

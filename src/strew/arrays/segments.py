@@ -1,0 +1,117 @@
+"""Reductions over segments, and over the edges of a graph."""
+
+from strew.arrays.calls import call
+from strew.arrays.operands import Tensor, extent, index, integer, operand, text, values_for
+from strew.arrays.prepared import Prepared, size_of
+from strew.errors import InputError
+from strew.frontends.numpy import segments as lowerings
+
+
+def segment_reduce(
+    values: Tensor,
+    ids: Tensor | Prepared | None = None,
+    size: int | None = None,
+    reduce: str = "sum",
+    *,
+    axis: int = 0,
+    offsets: Tensor | None = None,
+) -> Tensor:
+    """`result[ids[i]] reduce= values[i]` along an axis. `size` defaults to the highest id plus 1.
+
+    `reduce` is sum, prod, mean, min, max, replace, argmin, argmax or logsumexp.
+    """
+    tensors = {"values": (values := operand(values, "values"))}
+    size = _add_segments(tensors, ids, offsets, size)
+    is_long = text(reduce, "reduce").startswith("arg") and max(values.shape, default=0) >= 2**31
+    return call(
+        lowerings.segment_reduce, (reduce, integer(axis, "axis"), is_long), (size,), tensors
+    )
+
+
+def segment_softmax(
+    values: Tensor,
+    ids: Tensor | Prepared | None = None,
+    size: int | None = None,
+    *,
+    axis: int = 0,
+    offsets: Tensor | None = None,
+) -> Tensor:
+    """The softmax of the values within each segment, along an axis."""
+    tensors = {"values": operand(values, "values")}
+    size = _add_segments(tensors, ids, offsets, size)
+    return call(lowerings.segment_softmax, (integer(axis, "axis"),), (size,), tensors)
+
+
+def propagate(
+    x: Tensor,
+    source: Tensor | Prepared,
+    target: Tensor | Prepared | None = None,
+    size: int | None = None,
+    weight: Tensor | None = None,
+    reduce: str = "sum",
+    *,
+    axis: int = 0,
+    offsets: Tensor | None = None,
+) -> Tensor:
+    """`result[target[e]] reduce= weight[e] * x[source[e]]`, without storing the messages.
+
+    `size` defaults to that of `x`. A prepared graph stands for both `source` and `target`.
+    """
+    tensors, axis = {"x": (x := operand(x, "x"))}, integer(axis, "axis")
+    if isinstance(source, Prepared):
+        size = _add_graph(tensors, source, size, weight is not None)
+        if target is not None or offsets is not None:
+            raise InputError("a prepared graph has its targets; got target or offsets too")
+    else:
+        tensors["source"] = index(source, "source")
+        if size is None and offsets is None and not isinstance(target, Prepared):
+            size = x.shape[axis] if -x.ndim <= axis < x.ndim else 0
+        size = _add_segments(tensors, target, offsets, size, "target")
+    if weight is not None:
+        tensors["weight"] = values_for(x, weight, "weight")
+    return call(lowerings.propagate, (text(reduce, "reduce"), axis), (size,), tensors)
+
+
+def _add_segments(
+    tensors: dict[str, Tensor],
+    ids: Tensor | Prepared | None,
+    offsets: Tensor | None,
+    size: int | None,
+    name: str = "ids",
+) -> int:
+    """Gives the number of segments."""
+    if (ids is None) == (offsets is None):
+        found = "neither" if ids is None else "both"
+        raise InputError(f"segments must be given by {name} or by offsets, got {found}")
+    if isinstance(ids, Prepared):
+        tensors.update(ids._segments)
+        tensors[name] = tensors.pop("ids")
+        return _agreed(size, ids.size)
+    if offsets is not None:
+        tensors["offsets"] = offsets = index(offsets, "offsets")
+        if offsets.ndim != 1 or not offsets.shape[0]:
+            raise InputError(
+                f"offsets must be a vector that starts with 0, got shape {list(offsets.shape)}"
+            )
+        return _agreed(size, offsets.shape[0] - 1)
+    tensors[name] = index(ids, name)
+    return size_of(tensors[name]) if size is None else extent(size, "size")
+
+
+def _add_graph(
+    tensors: dict[str, Tensor], graph: Prepared, size: int | None, is_weighted: bool
+) -> int:
+    if "source" not in graph._edges:
+        raise InputError("source must be ids or a graph prepared with source=, got prepared ids")
+    if is_weighted and "weight" in graph._edges:
+        raise InputError("weight must be None, since the graph was prepared with one")
+    tensors.update(graph._edges, starts=graph._segments["starts"])
+    if is_weighted and "order" in graph._segments:
+        tensors["edges"] = graph._segments["order"]
+    return _agreed(size, graph.size)
+
+
+def _agreed(size: int | None, known: int) -> int:
+    if size is not None and size != known:
+        raise InputError(f"size must be the number of segments, {known}, or None, got {size}")
+    return known

@@ -1,0 +1,72 @@
+"""`out=`: the result goes to the caller's own memory, which its operands may share."""
+
+import sys
+from collections.abc import Hashable
+
+import numpy as np
+
+from strew.arrays import operands
+from strew.arrays.calls import call
+from strew.arrays.operands import Tensor
+from strew.arrays.plans import Lowering
+from strew.errors import DTypeError, InputError
+from strew.ir.dtypes import Array
+
+
+def scatter(
+    lowering: Lowering,
+    options: tuple[Hashable, ...],
+    numbers: tuple[int, ...],
+    tensors: dict[str, Tensor],
+    out: Tensor | None,
+) -> Tensor:
+    if out is None:
+        return call(lowering, options, numbers, tensors)
+    arrays = {name: operands.as_array(tensor, name) for name, tensor in tensors.items()}
+    data, target = arrays["data"], _writable(out, arrays["data"])
+    if operands.addressable(target, "out") is not target:
+        target[...] = call(lowering, options, numbers, arrays)
+        return out
+    in_place = tensors["data"] is out or _is_same_view(data, target)
+    for name, array in arrays.items():
+        if not (in_place and name == "data") and np.may_share_memory(array, target):
+            arrays[name] = _copy(array)
+    call(lowering, options, numbers, {**arrays, "out": target}, in_place)
+    if target is not out and operands.is_torch(out):
+        sys.modules["torch"].autograd.graph.increment_version(out)
+    return out
+
+
+def _writable(out: Tensor, data: Array) -> Array:
+    if not isinstance(out, np.ndarray) and not operands.is_torch(out):
+        raise DTypeError(f"out must be an array or a tensor, got {type(out).__name__}")
+    target = operands.as_array(operands.operand(out, "out"), "out")
+    if target.dtype != data.dtype:
+        raise DTypeError(f"out must be {data.dtype}, as data is, got {target.dtype}")
+    if target.shape != data.shape:
+        raise InputError(f"out must have data's shape {list(data.shape)}, got {list(target.shape)}")
+    is_lazy = not isinstance(out, np.ndarray) and (out.is_conj() or out.is_neg())
+    if not target.flags.writeable or is_lazy:
+        raise InputError("out must be writable, got a read-only array or a lazy view")
+    if not target.flags.forc and _overlaps_itself(target):
+        raise InputError(f"out must not overlap itself, got the strides {list(target.strides)}")
+    return target
+
+
+def _overlaps_itself(array: Array) -> bool:
+    reach = array.itemsize
+    for step, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1 and step < reach:
+            return True
+        reach += step * (extent - 1)
+    return False
+
+
+def _is_same_view(left: Array, right: Array) -> bool:
+    return left.strides == right.strides and left.ctypes.data == right.ctypes.data
+
+
+def _copy(array: Array) -> Array:
+    """A broadcast axis stays broadcast."""
+    distinct = array[(*(slice(None if step else 1) for step in array.strides), ...)]
+    return np.broadcast_to(distinct.copy(), array.shape)

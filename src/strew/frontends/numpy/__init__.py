@@ -1,0 +1,1 @@
+"""The array functions to IR. Each lowering takes a Composer, options, numbers and named arrays."""

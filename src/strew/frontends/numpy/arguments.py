@@ -1,0 +1,31 @@
+"""Checks on the arguments that several array functions have."""
+
+from collections.abc import Iterable
+
+from strew.errors import DTypeError, InputError
+from strew.ir import algebra, dtypes
+from strew.ir.dtypes import DType
+from strew.ir.expr import Expr
+from strew.ir.reductions import REDUCTIONS, Reduction
+
+
+def reduction(name: str, others: Iterable[str] = ()) -> Reduction:
+    if name not in REDUCTIONS:
+        raise InputError(f"reduce must be one of {', '.join([*REDUCTIONS, *others])}, got {name!r}")
+    return REDUCTIONS[name]
+
+
+def converted(value: Expr, dtype: DType, name: str) -> Expr:
+    check_conversion(value.dtype, dtype, name)
+    return algebra.cast(value, dtype)
+
+
+def check_conversion(source: DType, target: DType, name: str) -> None:
+    """As NumPy's `same_kind` casting allows."""
+    order, kinds = (
+        ["bool", "unsigned", "signed", "float", "complex"],
+        map(dtypes.kind, (source, target)),
+    )
+    ranks = [order.index(kind) for kind in kinds if kind in order]
+    if source != target and (len(ranks) < 2 or ranks[0] > ranks[1]):
+        raise DTypeError(f"{name} must be {target} or convert to it safely, got {source}")
