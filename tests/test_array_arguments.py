@@ -103,7 +103,7 @@ def test_prepared_ids_are_a_copy():
         (lambda: strew.take(np.broadcast_to(X[0], (4, 3)), [4]), IndexError, "index 4"),
         (lambda: strew.take(X, [0.5]), TypeError, "indices must be integers, but are float64"),
         (lambda: strew.take(X, IDS, 2), ValueError, "axis 2 is out of range for rank 2"),
-        (lambda: strew.take(X, IDS, 0.0), TypeError, "axis must be an integer, got 0.0"),
+        (lambda: strew.take(X, IDS, 0.5), TypeError, "axis must be an integer, got 0.5"),
         (lambda: strew.take(["a"], [0]), TypeError, "data must hold booleans or numbers"),
         (lambda: strew.take(np.ma.array(X), [0]), TypeError, "data must be a plain array"),
         (lambda: strew.take(torch.ones(2).to_sparse(), [0]), ValueError, "dense"),

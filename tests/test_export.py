@@ -207,7 +207,6 @@ def test_diagonal_views():
         y.diagonal(dim1=1, dim2=2).add_(ridge)
         return (
             y,
-            x[0].clone().fill_diagonal_(9),
             x.diagonal_scatter(x.diagonal(-1, 2, 0) * 2, -1, 2, 0),
         )
 

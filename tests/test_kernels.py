@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import strew
-from strew.backends.cpu import arithmetic, codegen, jit, kernel
+from strew.backends.cpu import actions, arithmetic, codegen, jit, kernel
 from strew.backends.cpu.schedules import Compiler
 from strew.ir import algebra, dtypes, facts, interpreter, printer
 from strew.ir.expr import Buffer, Op
@@ -17,7 +17,7 @@ from strew.ir.statements import Gather
 
 def compiled(statement, env, threads=1):
     env = dict(env)
-    kernel.perform(Compiler(threads).compile(statement).bind(env), env)
+    actions.perform(Compiler(threads).compile(statement).bind(env), env)
     return env[statement.out]
 
 
@@ -27,7 +27,7 @@ def check(case, threads):
         expected = interpreter.run(case.statement, case.env)
     except strew.BadIndexError:
         if case.updates.size:
-            with pytest.raises(kernel.IndexFault):
+            with pytest.raises(actions.IndexFault):
                 compiled(case.statement, case.env, threads)
         return
     actual = compiled(case.statement, case.env, threads)

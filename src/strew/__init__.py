@@ -20,7 +20,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if TYPE_CHECKING:
     from strew import backend
     from strew import torch as torch
-    from strew.arrays.calls import get_num_threads, set_num_threads
+    from strew.arrays.calls import get_num_threads, release_memory, set_num_threads
     from strew.arrays.elements import gather_elements, gather_nd, scatter_elements, scatter_nd, take
     from strew.arrays.prepared import Prepared, prepare
     from strew.arrays.segments import propagate, segment_reduce, segment_softmax
@@ -46,6 +46,7 @@ __all__ = [
     "optimize",
     "prepare",
     "propagate",
+    "release_memory",
     "scatter_elements",
     "scatter_nd",
     "segment_reduce",
@@ -57,7 +58,7 @@ __all__ = [
 # Loaded on first use, so that importing Strew costs nothing.
 _SUBMODULES = ("backend", "torch")
 _MEMBERS = {
-    "arrays.calls": "get_num_threads set_num_threads",
+    "arrays.calls": "get_num_threads release_memory set_num_threads",
     "arrays.elements": "gather_elements gather_nd scatter_elements scatter_nd take",
     "arrays.prepared": "Prepared prepare",
     "arrays.segments": "propagate segment_reduce segment_softmax",

@@ -1,23 +1,34 @@
 """Runs a lowering on arrays. A call like an earlier one costs one lookup before its kernels."""
 
+import contextlib
 import operator
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from strew.arrays import operands
-from strew.arrays.operands import Tensor
-from strew.arrays.plans import Layout, Lowering, Plan, Signature, plan_for
+from strew.arrays.plans import Layout, Lowering, Plan, Signature, memory, plan_for
 from strew.backends.cpu import threads
-from strew.errors import StrewError, at_node
+from strew.backends.cpu.actions import Replay
+from strew.errors import DTypeError, StrewError, at_node
 from strew.ir.dtypes import Array
 from strew.ir.host import Env
 from strew.runtime import forking
 
 _MAX_RECENT = 4096
 
-_recent: dict[Hashable, tuple[Plan, Env]] = {}
+
+@dataclass(slots=True)
+class _Recent:
+    plan: Plan
+    symbols: Env
+    is_repeated: bool = False
+    replay: Replay | None = None
+
+
+_recent: dict[Hashable, _Recent] = {}
 
 
 def set_num_threads(count: int | None) -> None:
@@ -30,41 +41,66 @@ def get_num_threads() -> int:
     return threads.default_count()
 
 
+def release_memory() -> None:
+    """Give back the memory that the array functions keep for later results."""
+    memory.release()
+
+
 def call(
     lowering: Lowering,
-    options: tuple[Hashable, ...],
+    options: tuple[Any, ...],
     numbers: tuple[int, ...],
-    tensors: dict[str, Tensor],
+    given: dict[str, Any],
     in_place: bool = False,
 ) -> Any:
-    """The result is of the first tensor's kind. It is written to "out", if that is among them."""
-    key, arrays = [lowering, options, numbers, in_place], []
-    for name, tensor in tensors.items():
-        array = tensor if type(tensor) is np.ndarray else operands.as_array(tensor, name)
+    """The result is of the first argument's kind. It is written to "out", if that is given."""
+    key, wrap = [lowering, options, numbers, in_place], None
+    arrays: list[Array] = []
+    for name, array in given.items():
+        if type(array) is not ndarray:
+            if not arrays and operands.is_torch(array):
+                wrap = operands.as_tensor
+            array = operands.converted(array, name, arrays, "replace" in options)
         arrays.append(array)
         key += name, array.dtype, array.shape, array.strides
-    with forking.gate:
-        try:
-            plan, symbols = _recent[tuple(key)]
-        except KeyError:
-            usable = list(map(operands.addressable, arrays, tensors))
-            plan = _plan(
-                lowering, options, numbers, dict(zip(tensors, usable, strict=True)), in_place
-            )
-            symbols = plan.symbols(numbers, usable)
-            if all(map(operator.is_, arrays, usable)):
-                if len(_recent) >= _MAX_RECENT:
-                    _recent.clear()
-                _recent[tuple(key)] = plan, symbols
-            arrays = usable
-        env = symbols.copy()
-        env.update(zip(plan.buffers, arrays))  # noqa: B905 (a keyword doubles its cost)
-        results = plan.run(env)
-    for first in tensors.values():
-        if type(first) is not np.ndarray:
-            results = list(map(operands.as_tensor, results))
-        break
-    return results[0] if plan.is_single else results
+    try:
+        recent = _recent.get(tuple(key))
+    except TypeError:
+        raise DTypeError(f"options must be numbers or strings, got {options}") from None
+    results = recent and recent.replay and recent.replay(arrays)
+    if not results:
+        named = dict(zip(given, arrays, strict=False))
+        with forking.gate:
+            recent = _again(recent) if recent else _first(tuple(key), named)
+            env = recent.symbols.copy()
+            env.update(zip(recent.plan.buffers, named.values(), strict=True))
+            results = recent.plan.run(env)
+    assert recent is not None
+    if recent.plan.is_single:
+        return wrap(results[0]) if wrap else results[0]
+    return [wrap(result) if wrap else result for result in results[: len(recent.plan.results)]]
+
+
+def _first(key: tuple[Any, ...], arrays: dict[str, Array]) -> _Recent:
+    """Replaces those of the arrays that kernels cannot read."""
+    lowering, options, numbers, in_place = key[:4]
+    usable = {name: operands.addressable(array, name) for name, array in arrays.items()}
+    plan = _plan(lowering, options, numbers, usable, in_place)
+    recent = _Recent(plan, plan.symbols(numbers, list(usable.values())))
+    if all(map(operator.is_, arrays.values(), usable.values())):
+        if len(_recent) >= _MAX_RECENT:
+            _recent.clear()
+        _recent[key] = recent
+    arrays.update(usable)
+    return recent
+
+
+def _again(recent: _Recent) -> _Recent:
+    if not recent.is_repeated:
+        recent.is_repeated = True
+        with contextlib.suppress(StrewError, MemoryError):  # the run itself will report it
+            recent.replay = recent.plan.run.replay(recent.symbols, recent.plan.buffers)
+    return recent
 
 
 def _plan(

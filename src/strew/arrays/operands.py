@@ -3,7 +3,7 @@
 import functools
 import operator
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,33 +17,42 @@ from strew.ir.dtypes import Array, DType
 Tensor = Any
 
 
+# The arguments that hold elements for the first argument. All others are indices.
+_VALUES = frozenset(["updates", "values", "weight"])
+
+
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def operand(value: object, name: str) -> Tensor:
-    if type(value) is np.ndarray or is_torch(value):
-        return value
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        raise DTypeError(f"{name} must be a plain array, got a masked one; use its filled()")
+def converted(value: Any, name: str, earlier: Sequence[Array], assigns: bool = False) -> Array:
+    """An argument as an array. `earlier` are those before it."""
     try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise InputError(f"{name} must be an array, or convert to one: {error}") from None
+        array: Array = value.numpy()  # the usual tensor, at the least cost
+    except (AttributeError, RuntimeError, TypeError):
+        if not earlier or hasattr(value, "dtype"):
+            return as_array(value, name)
+        if name in _VALUES:
+            return _numbers(value, name, earlier[0].dtype, assigns)
+        return as_array(index(value, name), name)
+    return array
+
+
+def operand(value: object, name: str) -> Tensor:
+    """Something with a shape."""
+    return value if type(value) is np.ndarray or is_torch(value) else as_array(value, name)
 
 
 def index(value: object, name: str) -> Tensor:
     array = operand(value, name)
-    is_empty_list = isinstance(value, list | tuple | range) and not array.size
+    is_empty_list = array is not value and not hasattr(value, "dtype") and not array.size
     return array.astype(np.int64) if is_empty_list else array
 
 
-def values_for(data: Tensor, value: object, name: str, assigns: bool = False) -> Tensor:
+def _numbers(value: object, name: str, dtype: DType, assigns: bool) -> Array:
     """Python's numbers take the type of the data. As in NumPy, an assignment may truncate them."""
-    if hasattr(value, "dtype"):
-        return operand(value, name)
-    given, dtype = operand(value, name), dtype_of(data)
+    given = as_array(value, name)
     is_whole = dtypes.is_integer(given.dtype) and dtypes.is_integer(dtype)
     if not (is_whole or (assigns and given.dtype.kind in "biuf") or not given.size):
         check_conversion(given.dtype, dtype, name)
@@ -51,13 +60,6 @@ def values_for(data: Tensor, value: object, name: str, assigns: bool = False) ->
         return np.asarray(value, dtype)
     except (OverflowError, ValueError) as error:
         raise InputError(f"{name} must fit in {dtype}: {error}") from None
-
-
-def dtype_of(tensor: Tensor) -> DType:
-    if isinstance(tensor, np.ndarray):
-        dtype: DType = tensor.dtype
-        return dtype
-    return _named(tensor.dtype)
 
 
 @functools.cache
@@ -68,19 +70,13 @@ def _named(torch_dtype: Hashable) -> DType:
 
 def integer(value: Any, name: str) -> int:
     try:
-        return value if type(value) is int else operator.index(value)
+        return operator.index(value)
     except TypeError:
         raise DTypeError(f"{name} must be an integer, got {value!r}") from None
 
 
-def text(value: object, name: str) -> str:
-    if not isinstance(value, str):
-        raise DTypeError(f"{name} must be a string, got {value!r}")
-    return value
-
-
 def extent(value: Any, name: str) -> int:
-    number = integer(value, name)
+    number = value if type(value) is int else integer(value, name)
     if not 0 <= number <= bounds.MAX_EXTENT:
         raise InputError(f"{name} must be from 0 to 2**48, got {number}")
     return number
@@ -100,16 +96,25 @@ def addressable(array: Array, name: str) -> Array:
 def as_array(tensor: Tensor, name: str = "a tensor") -> Array:
     """In the same memory. Only a tensor that is conjugated or negated lazily is copied."""
     if not is_torch(tensor):
-        return np.asarray(tensor)
+        return _plain(tensor, name)
     torch = sys.modules["torch"]
     if not tensor.is_cpu or tensor.layout != torch.strided:
         found = f"{tensor.layout} on {tensor.device}"
         raise InputError(f"{name} must be a dense tensor on the CPU, got {found}")
-    dtype = dtype_of(tensor)
+    dtype = _named(tensor.dtype)
     if not dtypes.is_native(dtype):
         tensor = tensor.detach().view(getattr(torch, f"int{8 * dtype.itemsize}"))
     array: Array = tensor.numpy(force=True).view(dtype)
     return array
+
+
+def _plain(value: object, name: str) -> Array:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise DTypeError(f"{name} must be a plain array, got a masked one; use its filled()")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name} must be an array, or convert to one: {error}") from None
 
 
 def as_tensor(array: Array) -> Tensor:

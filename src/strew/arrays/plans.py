@@ -56,13 +56,13 @@ class Plan:
         out = named.pop("out", None)
         compose = Composer(program, signature.label)
         results = signature.lowering(compose, *signature.options, *self._numbers, **named)
-        self.is_single = isinstance(results, Buffer)
         self.results = [results] if isinstance(results, Buffer) else list(results)
         self.buffers = list(named.values())
         program.inputs, program.outputs = list(self.buffers), list(self.results)
         if out is not None:
             self._write_to(out, program)
         donated = frozenset(self.buffers[: signature.in_place])
+        self.is_single = isinstance(results, Buffer)
         self.run = Routine(program, Compiler(threads, memory), donated)
 
     def _write_to(self, out: Buffer, program: Program) -> None:

@@ -1,10 +1,12 @@
 """Reductions over segments, and over the edges of a graph."""
 
 from strew.arrays.calls import call
-from strew.arrays.operands import Tensor, extent, index, integer, operand, text, values_for
+from strew.arrays.operands import Tensor, extent, index, integer, operand
 from strew.arrays.prepared import Prepared, size_of
 from strew.errors import InputError
 from strew.frontends.numpy import segments as lowerings
+
+_ARGS = ("argmin", "argmax")
 
 
 def segment_reduce(
@@ -20,12 +22,10 @@ def segment_reduce(
 
     `reduce` is sum, prod, mean, min, max, replace, argmin, argmax or logsumexp.
     """
-    tensors = {"values": (values := operand(values, "values"))}
+    tensors = {"values": values}
     size = _add_segments(tensors, ids, offsets, size)
-    is_long = text(reduce, "reduce").startswith("arg") and max(values.shape, default=0) >= 2**31
-    return call(
-        lowerings.segment_reduce, (reduce, integer(axis, "axis"), is_long), (size,), tensors
-    )
+    is_long = reduce in _ARGS and max(operand(values, "values").shape, default=0) >= 2**31
+    return call(lowerings.segment_reduce, (reduce, axis, is_long), (size,), tensors)
 
 
 def segment_softmax(
@@ -37,9 +37,9 @@ def segment_softmax(
     offsets: Tensor | None = None,
 ) -> Tensor:
     """The softmax of the values within each segment, along an axis."""
-    tensors = {"values": operand(values, "values")}
+    tensors = {"values": values}
     size = _add_segments(tensors, ids, offsets, size)
-    return call(lowerings.segment_softmax, (integer(axis, "axis"),), (size,), tensors)
+    return call(lowerings.segment_softmax, (axis,), (size,), tensors)
 
 
 def propagate(
@@ -57,19 +57,20 @@ def propagate(
 
     `size` defaults to that of `x`. A prepared graph stands for both `source` and `target`.
     """
-    tensors, axis = {"x": (x := operand(x, "x"))}, integer(axis, "axis")
+    tensors = {"x": x}
     if isinstance(source, Prepared):
         size = _add_graph(tensors, source, size, weight is not None)
         if target is not None or offsets is not None:
             raise InputError("a prepared graph has its targets; got target or offsets too")
     else:
-        tensors["source"] = index(source, "source")
+        tensors["source"] = source
         if size is None and offsets is None and not isinstance(target, Prepared):
-            size = x.shape[axis] if -x.ndim <= axis < x.ndim else 0
+            shape, axis = operand(x, "x").shape, integer(axis, "axis")
+            size = shape[axis] if -len(shape) <= axis < len(shape) else 0
         size = _add_segments(tensors, target, offsets, size, "target")
     if weight is not None:
-        tensors["weight"] = values_for(x, weight, "weight")
-    return call(lowerings.propagate, (text(reduce, "reduce"), axis), (size,), tensors)
+        tensors["weight"] = weight
+    return call(lowerings.propagate, (reduce, axis), (size,), tensors)
 
 
 def _add_segments(
@@ -94,8 +95,8 @@ def _add_segments(
                 f"offsets must be a vector that starts with 0, got shape {list(offsets.shape)}"
             )
         return _agreed(size, offsets.shape[0] - 1)
-    tensors[name] = index(ids, name)
-    return size_of(tensors[name]) if size is None else extent(size, "size")
+    tensors[name] = ids
+    return size_of(ids) if size is None else extent(size, "size")
 
 
 def _add_graph(

@@ -17,7 +17,7 @@ class at:
     __slots__ = ("_data",)
 
     def __init__(self, x: Tensor) -> None:
-        self._data = operands.operand(x, "x")
+        self._data = x
 
     def __getitem__(self, key: Any) -> "Selection":
         return Selection(self._data, key)
@@ -43,7 +43,7 @@ class Selection:
                 self._bounds += tuple(_bound(n) for n in (item.start, item.stop) if n is not None)
             else:
                 form.append(name := f"key{position}")
-                self._tensors[name] = operands.index(item, "an index")
+                self._tensors[name] = item
         self._form = tuple(form)
 
     def get(self) -> Tensor:
@@ -73,9 +73,8 @@ class Selection:
     def _update(
         self, reduce: str, values: Tensor, out: Tensor | None, include_self: bool
     ) -> Tensor:
-        values = operands.values_for(self._tensors["data"], values, "values", reduce == "replace")
         options, tensors = (
-            (self._form, reduce, bool(include_self)),
+            (self._form, reduce, include_self),
             {**self._tensors, "values": values},
         )
         return scatter(lowerings.update, options, self._bounds, tensors, out)

@@ -22,7 +22,11 @@ def scatter(
 ) -> Tensor:
     if out is None:
         return call(lowering, options, numbers, tensors)
-    arrays = {name: operands.as_array(tensor, name) for name, tensor in tensors.items()}
+    arrays: dict[str, Array] = {}
+    for name, value in tensors.items():
+        if type(value) is not np.ndarray:
+            value = operands.converted(value, name, [*arrays.values()], "replace" in options)
+        arrays[name] = value
     data, target = arrays["data"], _writable(out, arrays["data"])
     if operands.addressable(target, "out") is not target:
         target[...] = call(lowering, options, numbers, arrays)
@@ -40,7 +44,7 @@ def scatter(
 def _writable(out: Tensor, data: Array) -> Array:
     if not isinstance(out, np.ndarray) and not operands.is_torch(out):
         raise DTypeError(f"out must be an array or a tensor, got {type(out).__name__}")
-    target = operands.as_array(operands.operand(out, "out"), "out")
+    target = out if type(out) is np.ndarray else operands.as_array(out, "out")
     if target.dtype != data.dtype:
         raise DTypeError(f"out must be {data.dtype}, as data is, got {target.dtype}")
     if target.shape != data.shape:

@@ -55,7 +55,7 @@ def assign(
         raise DTypeError(f"updates are {value.dtype}, but data is {data.dtype}")
     check_reduction(reduce, data.dtype)
     domain, coords = variables(selection.shape), selection.coords
-    include_self |= reduce.combine is None
+    include_self = bool(include_self) or reduce.combine is None
     return Write(
         data.shape, element(data), domain, coords, value, reduce, selection.requires, include_self
     )

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
-from strew.errors import InputError
+from strew.errors import DTypeError, InputError
 from strew.ir import algebra
 from strew.ir.algebra import equal, maximum, minimum, where
 from strew.ir.dtypes import INT64
@@ -23,9 +24,11 @@ class Read:
 
 
 def normalize_axis(axis: int, rank: int) -> int:
+    if not isinstance(axis, Integral):
+        raise DTypeError(f"axis must be an integer, got {axis!r}")
     if not -rank <= axis < rank:
         raise InputError(f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
+    return int(axis) % rank
 
 
 def same_shape(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:

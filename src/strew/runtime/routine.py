@@ -1,7 +1,9 @@
 """A program that is all ours, as a list of kernels to run on arrays."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
+from strew.backends.cpu import actions
 from strew.backends.cpu.schedules import Compiler
 from strew.ir.dtypes import Array
 from strew.ir.expr import Buffer, Expr, Value
@@ -35,6 +37,13 @@ class Routine:
             spare = dead | donated if fused is kernels[-1] else dead
             step = KernelStep(fused, program, compiler, spare=spare, requires=fused.requires)
             self._steps.append((step, list(revealed[fused.out].values()), dead))
+
+    def replay(self, symbols: Env, inputs: Sequence[Buffer]) -> actions.Replay | None:
+        """A faster way to repeat a run that succeeded, if there is one."""
+        if any(bindings for _, bindings, _ in self._steps):
+            return None
+        bound = (action for step, _, _ in self._steps for action in step.bind(symbols))
+        return actions.replay(bound, inputs, self._outputs)
 
     def __call__(self, env: Env) -> list[Array]:
         """`env` has the inputs, and the values of their symbols."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from strew.backends.cpu.kernel import Action, IndexFault
+from strew.backends.cpu.actions import Action, IndexFault
 from strew.backends.cpu.schedules import Compiler
 from strew.errors import BadIndexError, ModelError, TooLargeError, at_node
 from strew.ir import host, interpreter
@@ -100,7 +100,7 @@ class KernelStep:
             if actions is None:
                 if len(self._bound) >= _REMEMBERED_SIZES:
                     self._bound.clear()
-                actions = self._bound[sizes] = self._bind(env)
+                actions = self._bound[sizes] = self.bind(env)
             for action in actions:
                 action(env)
         except IndexFault:
@@ -109,7 +109,7 @@ class KernelStep:
         except MemoryError as error:
             raise TooLargeError(f"{self._label}: {error}") from error
 
-    def _bind(self, env: Env) -> list[Action]:
+    def bind(self, env: Env) -> list[Action]:
         if self._check is not None:
             self._check(env)
         actions: list[Action] = [

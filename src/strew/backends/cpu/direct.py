@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from strew.backends.cpu.kernel import Action, Filler, Kernel, Machine, Nest, release
+from strew.backends.cpu.actions import Action, Alias, Release
+from strew.backends.cpu.kernel import Filler, Kernel, Machine, Nest
 from strew.ir import algebra, facts, loops
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, find, load, node, variable, variables
 from strew.ir.host import Env
@@ -45,7 +46,8 @@ class InPlace:
 
     def __init__(self, scatter: Scatter, donor: Buffer | None, machine: Machine) -> None:
         self._out, self._donor = scatter.out, donor
-        self._fill = Filler(Gather(scatter.out, scatter.base), machine) if donor is None else None
+        if donor is None:
+            self._fill = Filler(Gather(scatter.out, scatter.base), machine)
         self._staged: tuple[Buffer, Filler] | None = None
         target, value = load(scatter.out, scatter.coords), scatter.value
         if donor is not None:
@@ -61,14 +63,11 @@ class InPlace:
         self._update = Kernel(_nest(scatter, target, value), machine)
 
     def bind(self, sizes: Env) -> list[Action]:
-        start = [self._take_over] if self._fill is None else self._fill.bind(sizes)
+        start = [Alias(self._out, self._donor)] if self._donor else self._fill.bind(sizes)
         if self._staged is None:
             return [*start, *self._update.bind(sizes)]
         updates, stage = self._staged
-        return [*start, *stage.bind(sizes), *self._update.bind(sizes), *release(updates)]
-
-    def _take_over(self, env: Env) -> None:
-        env[self._out] = env[self._donor]
+        return [*start, *stage.bind(sizes), *self._update.bind(sizes), Release([updates])]
 
 
 class Private:
@@ -102,7 +101,7 @@ class Private:
         for _, fill, whole, chunked in self._scratch:
             actions += fill.bind(sizes)
             actions += whole.bind(sizes) if chunks == 1 else chunked.bind(sizes, chunks)
-        return actions + self._finish.bind(sizes) + release(*(entry[0] for entry in self._scratch))
+        return actions + self._finish.bind(sizes) + [Release([s[0] for s in self._scratch])]
 
     def _total(
         self, scatter: Scatter, accumulator: Accumulator, base: Expr | None, here: Shape

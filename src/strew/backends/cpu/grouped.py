@@ -5,8 +5,9 @@ Every output element is written once, by one thread, with its updates taken in t
 
 from collections.abc import Mapping
 
+from strew.backends.cpu.actions import Action, Release, perform
 from strew.backends.cpu.grouping import PIECE, Column, Form, Grouping
-from strew.backends.cpu.kernel import Action, Filler, Machine, perform, release
+from strew.backends.cpu.kernel import Filler, Machine
 from strew.ir import algebra, facts
 from strew.ir.algebra import cast, floordiv
 from strew.ir.dtypes import INT64
@@ -31,6 +32,8 @@ class Grouped:
         self._lowered: dict[Form, _Lowered] = {}
 
     def bind(self, sizes: Env) -> list[Action]:
+        if form := self._grouping.known_form(sizes):
+            return self._lower(form).bind(sizes)
         prepare = self._grouping.bind(sizes)
         bound: dict[Form, list[Action]] = {}
 
@@ -73,9 +76,8 @@ class _Lowered:
             *self._partials.values(),
             self._fill,
         ]
-        return [action for stage in stages for action in stage.bind(sizes)] + release(
-            *self._partials
-        )
+        actions = [action for stage in stages for action in stage.bind(sizes)]
+        return [*actions, Release(self._partials)]
 
     def _term(self, rank: Expr, along: dict[Expr, Expr], place: Mapping[int, Expr]) -> Expr:
         """The update at this rank. `place` has the coordinates that it goes to, by axis."""

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from strew.backends.cpu import sorting
-from strew.backends.cpu.kernel import Action, Filler, Machine, perform
+from strew.backends.cpu.actions import Action, perform
+from strew.backends.cpu.kernel import Filler, Machine
 from strew.ir import algebra, host
 from strew.ir.dtypes import INT64, Array, DType
 from strew.ir.expr import ONE, Buffer, Expr, const, load, variables
@@ -36,8 +37,8 @@ class Grouping:
         self._extents, self._dtype, self._machine = extents, dtype, machine
         self.count = product(*extents)
         offsets, order = self._known or (None, None)
-        self.offsets = Buffer("offsets", offsets.dtype if offsets else dtype, [total(rows, ONE)])
-        self.order = Buffer("order", order.dtype if order else dtype, [self.count])
+        self.offsets = offsets or Buffer("offsets", dtype, [total(rows, ONE)])
+        self.order = order or Buffer("order", dtype, [self.count])
         slots = total(algebra.floordiv(self.count, const(PIECE)), ONE)
         # The start, stop and key of the whole piece that starts in each stretch of PIECE updates.
         self.pieces = Buffer("pieces", dtype, [slots, const(3)])
@@ -48,6 +49,12 @@ class Grouping:
     @functools.cached_property
     def _fill_keys(self) -> Filler:
         return Filler(self._keys, self._machine)
+
+    def known_form(self, sizes: Env) -> Form | None:
+        """For updates that come sorted, and are too few to hold a hub."""
+        if self._known and self._sizes(sizes)[0] <= PIECE:
+            return Form(self._known.order is None, has_hubs=False)
+        return None
 
     def bind(self, sizes: Env) -> Callable[[Env], Form]:
         """A function that sorts the updates, unless this run has done so already."""
@@ -60,7 +67,7 @@ class Grouping:
             if self not in env:
                 offsets, order = sort(env)
                 env[self.offsets], env[self.order] = offsets, order
-                env[self] = Form(order is None, count > longest and bool(has_hub((offsets,) * 4)))
+                env[self] = Form(order is None, count > longest and bool(has_hub(*[offsets] * 4)))
                 if env[self].has_hubs:
                     env[self.pieces] = self._find_pieces(offsets)
             form: Form = env[self]
@@ -92,10 +99,10 @@ class Grouping:
         pieces[:-1] = np.stack([starts, stops, keys], 1)
         return pieces
 
-    def release(self, env: Env) -> None:
+    def scratch(self) -> list[object]:
+        """What a run holds for as long as a scatter needs the sort."""
         columns = [column.out for column in list(self._columns.values())]
-        for key in (self, self.offsets, self.order, self.pieces, *columns):
-            env.pop(key, None)
+        return [self, self.pieces, *columns, *(() if self._known else (self.offsets, self.order))]
 
     def at_rank(self, expr: Expr, rank: Expr, form: Form) -> Expr:
         """An expression over the updates' variables, for the update at this place in the order."""

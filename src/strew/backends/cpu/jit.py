@@ -1,7 +1,7 @@
 """Turns LLVM text into machine code for this processor, and fixes how kernels are called.
 
 A kernel is `i32 kernel(ptr arrays, ptr integers, i64 task, i64 tasks)`. It does piece `task` of
-`tasks`, and returns nonzero to report a fault. `arrays` is a Python tuple of NumPy arrays, read in
+`tasks`, and returns nonzero to report a fault. `arrays` points to NumPy's array objects, read in
 place: asking Python for an array's address would cost more than a small kernel does.
 """
 
@@ -13,8 +13,8 @@ import llvmlite.binding as llvm
 
 from strew.backends.cpu.assembler import Assembler
 
-# In CPython's and NumPy's ABIs, a tuple's items and an array's data pointer follow the header.
-_ITEMS_OFFSET, _DATA_OFFSET = tuple.__basicsize__, object.__basicsize__
+# In NumPy's ABI, an array's data pointer follows the object's header.
+_DATA_OFFSET = object.__basicsize__
 
 _lock = threading.Lock()
 _serials = itertools.count()
@@ -81,7 +81,7 @@ def begin_kernel(arrays: int, integers: int) -> tuple[Assembler, list[str], list
     def word(type_: str, base: str, offset: int) -> str:
         return code(f"load {type_}, ptr {code.address('i8', base, offset)}, align 1")
 
-    objects = [word("ptr", "%arrays", _ITEMS_OFFSET + 8 * k) for k in range(arrays)]
+    objects = [word("ptr", "%arrays", 8 * k) for k in range(arrays)]
     pointers = [word("ptr", array, _DATA_OFFSET) for array in objects]
     return code, pointers, [word("i64", "%integers", 8 * k) for k in range(integers)]
 

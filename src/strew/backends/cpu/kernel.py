@@ -6,11 +6,11 @@ The exceptions are bounded: a few row widths, and strides that turn out to be 0 
 
 import functools
 import math
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from strew.backends.cpu import jit
+from strew.backends.cpu.actions import Action, Allocate, Launch
 from strew.backends.cpu.codegen import FlatNest, compile_nest
 from strew.backends.cpu.memory import Memory
 from strew.backends.cpu.threads import Pool
@@ -28,24 +28,6 @@ _MAX_PIECES = 8
 # The work, in vectorized element operations, that makes a task or a compilation worth having.
 _TASK_WORK = 1 << 16
 _TASKS_PER_THREAD = 16
-
-
-# Running is in two stages. `bind` does all that sizes alone decide, and gives actions, which can
-# be repeated on any arrays of those sizes.
-Action = Callable[[Env], object]
-
-
-def perform(actions: Iterable[Action], env: Env) -> None:
-    for action in actions:
-        action(env)
-
-
-def release(*buffers: Buffer) -> list[Action]:
-    return [operator.methodcaller("pop", buffer) for buffer in buffers]
-
-
-class IndexFault(Exception):
-    """A kernel met an index out of range, and stopped before using it."""
 
 
 @dataclass(frozen=True)
@@ -88,16 +70,10 @@ class Filler:
         self._kernel = Kernel(Nest.of(gather, work), machine)
 
     def bind(self, sizes: Env) -> list[Action]:
-        out, shape, empty = self._out, self._shape(sizes), self._memory.empty
-
+        shape = self._shape(sizes)
         if max(math.prod(shape), *shape, 0) > bounds.MAX_EXTENT:
             raise MemoryError(f"a tensor of shape {list(shape)} is too large")
-
-        def allocate(env: Env) -> None:
-            if out not in env:  # a caller may have given its own array for the result
-                env[out] = empty(shape, out.dtype)
-
-        return [allocate, *self._kernel.bind(sizes)]
+        return [Allocate(self._out, shape, self._memory), *self._kernel.bind(sizes)]
 
 
 def _split_cases(nest: Nest, pieces: int) -> Iterator[Nest]:
@@ -125,8 +101,6 @@ class _Piece:
         points = product(*(var.extent for var in nest.domain))
         work = product(nest.work or points, const(_cost(nest)))
         self._numbers = host.evaluator([points, work, nest.grain, *atoms])
-        # With a single key, itemgetter would not give a tuple.
-        self._arrays = operator.itemgetter(*self._buffers, self._buffers[0])
         self._widths, self._strides = _worth_fixing(self._flat)
         self._variants: dict[tuple[tuple[Expr, int], ...], jit.Compiled] = {}
         self._known_widths: set[tuple[tuple[Expr, int], ...]] = set()
@@ -140,13 +114,7 @@ class _Piece:
         if tasks is None:
             most = self._pool.threads * _TASKS_PER_THREAD if self._pool.threads > 1 else 1
             tasks = min(most, work // _TASK_WORK, points // grain) or 1
-        job, arrays = self._pool.job(compiled, params, tasks), self._arrays
-
-        def launch(env: Env) -> None:
-            if job(arrays(env)):
-                raise IndexFault
-
-        return [launch]
+        return [Launch(self._pool.job(compiled, params, tasks), self._buffers)]
 
     def _fixed(self, params: list[int], work: int) -> tuple[tuple[Expr, int], ...]:
         """The parameters to compile in, with their values. None of them changes a result."""

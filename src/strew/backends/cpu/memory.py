@@ -51,6 +51,11 @@ class Memory:
             self._blocks.append(block)
             return np.ndarray(shape, dtype, block.memory, block.offset)
 
+    def release(self) -> None:
+        """Forget every block. One that is in use lives on in its arrays."""
+        with self._lock:
+            self._blocks, self._most_used = [], 0
+
     def _allocate(self, size: int) -> _Block:
         """A new block. Idle ones go first, until they hold no more than was ever in use at once."""
         idle = [block for block in self._blocks if _references(block) == _UNUSED]

@@ -4,15 +4,17 @@ The choice depends on sizes alone and never on the thread count, so neither do t
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from strew.backends.cpu import direct, threads
+from strew.backends.cpu.actions import Action, Alias, Release
 from strew.backends.cpu.grouped import Grouped
 from strew.backends.cpu.grouping import PIECE, Grouping
-from strew.backends.cpu.kernel import Action, Filler, Kernel, Machine, Nest, release
+from strew.backends.cpu.kernel import Filler, Kernel, Machine, Nest
 from strew.backends.cpu.memory import Memory
 from strew.ir import algebra, dtypes, facts, host, interpreter
 from strew.ir.dtypes import DType
@@ -50,9 +52,9 @@ class _Ids:
     users: list["_ScatterRunner"] = field(default_factory=list)
     groupings: dict[DType, Grouping] = field(default_factory=dict)
 
-    def release(self, env: Env) -> None:
+    def __iter__(self) -> Iterator[object]:
         for grouping in list(self.groupings.values()):
-            grouping.release(env)
+            yield from grouping.scratch()
 
 
 class Compiler:
@@ -148,7 +150,8 @@ class _Overwriter:
         def take_over(env: Env) -> None:
             env[self._out] = env[self._donor].reshape(shape)
 
-        return [take_over, *([] if self._kernel is None else self._kernel.bind(sizes))]
+        start = Alias(self._out, self._donor) if self._donor.shape == self._out.shape else take_over
+        return [start, *([] if self._kernel is None else self._kernel.bind(sizes))]
 
 
 class _ScatterRunner:
@@ -182,7 +185,7 @@ class _ScatterRunner:
 
     def bind(self, sizes: Env) -> list[Action]:
         is_last = self is self._ids.users[-1]
-        return [*self._schedule(sizes), *([self._ids.release] if is_last else [])]
+        return [*self._schedule(sizes), *([Release(self._ids)] if is_last else [])]
 
     def _schedule(self, sizes: Env) -> list[Action]:
         updates, rows, width, size, is_whole = self._sizes(sizes)
@@ -229,7 +232,7 @@ class _ScatterRunner:
             return self._private.bind(sizes)
         actions = self._in_place.bind(sizes)
         if self._epilogue is not None:
-            actions += [*self._finish.bind(sizes), *release(self._scatter.out)]
+            actions += [*self._finish.bind(sizes), Release([self._scatter.out])]
         return actions
 
     @functools.cached_property

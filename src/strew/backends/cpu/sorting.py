@@ -28,11 +28,11 @@ class Sorter:
     def __call__(self, keys: Array) -> tuple[Array, Array | None]:
         """Where each group starts, and the positions in key order (None if they already are)."""
         offsets = self._empty(self._shapes[0], self._dtype)
-        if not self._bounds((keys, offsets, keys, keys)):
+        if not self._bounds(keys, offsets, keys, keys):
             return offsets, None
         cursors, order = (self._empty(shape, self._dtype) for shape in self._shapes[1:])
         for phase in self._phases:
-            phase((keys, offsets, cursors, order))
+            phase(keys, offsets, cursors, order)
         return offsets, order
 
 

@@ -18,9 +18,8 @@ import numpy as np
 from strew.backends.cpu import jit
 from strew.backends.cpu.assembler import Assembler, Operand
 from strew.errors import InputError
-from strew.ir.dtypes import Array
 
-Job = Callable[[tuple[Array, ...]], int]
+Job = Callable[..., int]
 
 MAX_THREADS = 1024
 
@@ -31,7 +30,8 @@ _DONE, _FAULT = 32, 33
 _FIRST_WORKER, _WORKER_WORDS = 48, 16  # each worker has a lock, then an "is asleep" flag
 # Words of a job. The kernel's integers follow.
 _STATE, _KERNEL, _TASKS, _INTEGERS = range(4)
-_FAULTED, _NEEDS_WORKERS = 1, 2
+_FAULTED = 1
+_METH_FASTCALL = 0x80
 # Pauses that an idle worker spends looking for the next kernel: some tens of microseconds.
 _SPINS = 4000
 
@@ -79,18 +79,14 @@ class Pool:
         self._state[_WORKERS] = 0 if self.threads == 1 else -1
 
     def job(self, kernel: jit.Compiled, integers: Sequence[int], tasks: int) -> Job:
-        """A function that runs every task on a tuple of arrays. It gives nonzero for a fault."""
+        """A function that runs every task on its arguments, arrays. It gives nonzero for a fault.
+
+        It is a built-in function, since a call through ctypes costs more than a small kernel.
+        """
         words = (self._address, kernel.address, tasks, *integers)
-        packed, launch = struct.pack(f"{len(words)}q", *words), _launcher()
-
-        def run(arrays: tuple[Array, ...], _owner: jit.Compiled = kernel) -> int:
-            status: int = launch(packed, arrays)
-            if status == _NEEDS_WORKERS:
-                self._start_workers()
-                status = launch(packed, arrays)
-            return status
-
-        return run
+        held = struct.pack(f"{len(words)}q", *words), self._start_workers, kernel
+        job: Job = _new_function(_launcher(), held, None)
+        return job
 
     def rest(self) -> None:
         """Tell idle workers to sleep now: other threads are about to need the processors."""
@@ -148,10 +144,19 @@ def _permanent(text: str, name: str) -> int:
     return compiled.address
 
 
+_new_function = _python_function(
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)
+
+
 @functools.cache
-def _launcher() -> "ctypes._CFunctionType":
-    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.py_object)
-    return signature(_permanent(_launcher_text(), "launch"))
+def _launcher() -> int:
+    """The address of a PyMethodDef: name, code, flags and documentation."""
+    name, code = b"launch", _permanent(f"{_entry_text()}\n{_launcher_text()}", "enter")
+    address = ctypes.cast(ctypes.c_char_p(name), ctypes.c_void_p).value
+    definition = (ctypes.c_void_p * 4)(address, code, _METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))
+    return ctypes.addressof(definition)
 
 
 class _State:
@@ -211,6 +216,29 @@ def _run_task(code: Assembler, job: str, arrays: str, task: str) -> str:
     return code(f"icmp ne i32 {fault}, 0")
 
 
+def _entry_text() -> str:
+    """Python's way in. Starts the workers if they are needed, and releases the interpreter."""
+    code = Assembler("ptr @enter(ptr %held, ptr %arrays, i64 %count)")
+
+    def python(result: str, name: str, *args: str) -> str:
+        return code(f"call {result} {_python_address(name)}({', '.join(args)})")
+
+    packed, start = (python("ptr", "PyTuple_GetItem", "ptr %held", f"i64 {k}") for k in (0, 1))
+    job = python("ptr", "PyBytes_AsString", f"ptr {packed}")
+    state = _State(code, _job_word(code, job, _STATE, "ptr"))
+    is_shared = state.test("sgt", _job_word(code, job, _TASKS), 1)
+    with code.when(is_shared), code.when(state.test("slt", state.get(_WORKERS))):
+        result = python("ptr", "PyObject_CallNoArgs", f"ptr {start}")
+        with code.when(code(f"icmp eq ptr {result}, null")):
+            code.leave("ret ptr null")
+        code.do(f"call void {_python_address('Py_DecRef')}(ptr {result})")
+    thread = python("ptr", "PyEval_SaveThread")
+    status = code(f"call i64 @launch(ptr {job}, ptr %arrays)")
+    code.do(f"call void {_python_address('PyEval_RestoreThread')}(ptr {thread})")
+    code.do(f"ret ptr {python('ptr', 'PyLong_FromLongLong', f'i64 {status}')}")
+    return code.text()
+
+
 def _launcher_text() -> str:
     code = Assembler("i64 @launch(ptr %job, ptr %arrays)")
     state, tasks = (
@@ -219,8 +247,6 @@ def _launcher_text() -> str:
     )
     alone = code.label()
     code.exit_if(state.test("sle", tasks, 1), alone)
-    with code.when(state.test("slt", state.get(_WORKERS))):
-        code.leave(f"ret i64 {_NEEDS_WORKERS}")
     code.exit_if(state.test("ne", state.update("xchg", _BUSY, 1)), alone)
     state.set(_JOB, code("ptrtoint ptr %job to i64"))
     state.set(_ARRAYS, code("ptrtoint ptr %arrays to i64"))

@@ -73,4 +73,6 @@ def gather_nd(
 
 def take(compose: Composer, axis: int | None, data: Buffer, indices: Buffer) -> Buffer:
     data = compose.flatten(data) if axis is None else data
-    return compose.read(indexing.read(data, indexing.along_axis(data, indices, axis or 0)))
+    return compose.read(
+        indexing.read(data, indexing.along_axis(data, indices, 0 if axis is None else axis))
+    )

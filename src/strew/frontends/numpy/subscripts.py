@@ -54,7 +54,7 @@ def update(
     indexing.check_reduction(how, data.dtype)
     if not values.rank and (mask := _only_mask(compose, data, key)):  # nothing need be counted
         domain, value = variables(data.shape), converted(element(values), data.dtype, "values")
-        value = how.of(*[element(data)] * include_self, value)
+        value = how.of(*[element(data)] * bool(include_self), value)
         value = algebra.where(load(mask, domain[: mask.rank]), value, element(data))
         return compose.write(indexing.assign(data, Selection(data.shape, domain), value))
     selection = subscripts.select(compose, data, key)

@@ -1,0 +1,113 @@
+"""Running is in two stages. Binding does all that sizes alone decide, and gives actions, which can
+be repeated on any arrays of those sizes."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from strew.backends.cpu.memory import Memory
+from strew.backends.cpu.threads import Job
+from strew.ir.dtypes import Array
+from strew.ir.expr import Buffer, Value
+from strew.ir.host import Env
+
+Action = Callable[[Env], object]
+Replay = Callable[[list[Array]], Sequence[Array] | None]
+
+# Up to this size, the system's allocator recycles memory.
+_MAX_REPLAYED_BYTES = 128 * 1024
+
+
+class IndexFault(Exception):
+    """A kernel met an index out of range, and stopped before using it."""
+
+
+@dataclass(slots=True)
+class Allocate:
+    out: Buffer
+    shape: tuple[int, ...]
+    memory: Memory
+
+    def __call__(self, env: Env) -> None:
+        if self.out not in env:  # a caller may have given its own array for the result
+            env[self.out] = self.memory.empty(self.shape, self.out.dtype)
+
+
+@dataclass(slots=True)
+class Alias:
+    out: Buffer
+    source: Buffer
+
+    def __call__(self, env: Env) -> None:
+        env[self.out] = env[self.source]
+
+
+@dataclass(slots=True)
+class Release:
+    buffers: Iterable[object]
+
+    def __call__(self, env: Env) -> None:
+        for buffer in self.buffers:
+            env.pop(buffer, None)
+
+
+class Launch:
+    __slots__ = ("_arrays", "buffers", "job")
+
+    def __init__(self, job: Job, buffers: Sequence[Buffer]) -> None:
+        self.job, self.buffers, self._arrays = job, buffers, _picker(buffers)
+
+    def __call__(self, env: Env) -> None:
+        if self.job(*self._arrays(env)):
+            raise IndexFault
+
+
+def _picker(keys: Sequence[object]) -> Callable[[Any], Any]:
+    return operator.itemgetter(*keys, keys[0])  # with a single key, it would not give a tuple
+
+
+def perform(actions: Iterable[Action], env: Env) -> None:
+    for action in actions:
+        action(env)
+
+
+def replay(
+    actions: Iterable[Action], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> Replay | None:
+    """The same work at the least cost for a call, if it is only kernels on small arrays.
+
+    The function takes over a list of the inputs. It gives None for a fault, and otherwise a
+    sequence that starts with the outputs.
+    """
+    slots = {value: slot for slot, value in enumerate(inputs)}
+    makers: list[Callable[[], Array]] = []
+    launches = []
+    for action in actions:
+        if isinstance(action, Allocate):
+            if action.out not in slots:
+                if math.prod(action.shape) * action.out.dtype.itemsize > _MAX_REPLAYED_BYTES:
+                    return None
+                slots[action.out] = len(inputs) + len(makers)
+                makers.append(functools.partial(np.empty, action.shape, action.out.dtype))
+        elif isinstance(action, Alias):
+            slots[action.out] = slots[action.source]
+        elif isinstance(action, Launch):
+            launches.append((action.job, _picker([slots[buffer] for buffer in action.buffers])))
+        elif not isinstance(action, Release):
+            return None
+    results = _picker([slots[output] for output in outputs])
+
+    def run(arrays: list[Array]) -> Any:
+        for make in makers:
+            arrays.append(make())
+        for job, pick in launches:
+            if job(*pick(arrays)):
+                return None
+        return results(arrays)
+
+    return run
