@@ -17,7 +17,10 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("strew")
+
+
+def pytest_collectstart():
+    settings.load_profile("strew")  # again for each module: PyTorch's test helpers load their own
 
 
 @pytest.fixture
