@@ -27,9 +27,13 @@ def pytest_collectstart():
 def low_thresholds(monkeypatch):
     """Small inputs take the schedules of large ones: threads, sorting, hubs and chunks."""
     monkeypatch.setattr(schedules, "TINY", 4)
-    monkeypatch.setattr(schedules, "_WIDE_ROW_BYTES", 2)
+    monkeypatch.setattr(schedules, "_LINE_BYTES", 8)
+    monkeypatch.setattr(schedules, "_WIDE_ROW_BYTES", 12)
+    monkeypatch.setattr(schedules, "_UPDATES_PER_LARGE_COPY", 1)
+    monkeypatch.setattr(kernel, "_CACHED_BYTES", 64)
     monkeypatch.setattr(schedules, "_UPDATES_PER_COPY", 8)
     monkeypatch.setattr(kernel, "_TASK_WORK", 8)
     monkeypatch.setattr(sorting, "_KEYS_PER_TASK", 4)
+    monkeypatch.setattr(grouping, "_MIN_HUB", 4)
     for module in (grouping, grouped):
         monkeypatch.setattr(module, "PIECE", 4)

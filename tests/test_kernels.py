@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import strew
 from strew.backends.cpu import actions, arithmetic, codegen, jit, kernel
-from strew.backends.cpu.schedules import Compiler
+from strew.backends.cpu.compiler import Compiler
 from strew.ir import algebra, dtypes, facts, interpreter, printer
 from strew.ir.expr import Buffer, Op
 from strew.ir.statements import Gather

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from strew.backends.cpu.compiler import Compiler
 from strew.backends.cpu.memory import Memory
-from strew.backends.cpu.schedules import Compiler
 from strew.ir.composer import Composer
 from strew.ir.dtypes import INT64, Array, DType
 from strew.ir.expr import ZERO, Buffer, Expr, Op, const, node

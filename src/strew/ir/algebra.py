@@ -14,7 +14,7 @@ def apply(op: Op, *args: Expr) -> Expr:
     """Any elementwise operation except a cast."""
     if op in (Op.WHERE, Op.CASE):
         return _select(op, *args)
-    dtype = BOOL if op in (Op.LT, Op.LE, Op.EQ) else args[0].dtype
+    dtype = _RESULT_TYPES.get(op, args[0].dtype)
     if args[0].dtype == INT64 and op in _INTEGER_RULES:
         simpler = _INTEGER_RULES[op](*args)
     elif all(arg.op is Op.CONST for arg in args):
@@ -314,6 +314,7 @@ def _equal(left: Expr, right: Expr) -> Expr | None:
     return _decided(left is right, differs, left, right)
 
 
+_RESULT_TYPES = {Op.LT: BOOL, Op.LE: BOOL, Op.EQ: BOOL, Op.BITS: dtypes.UINT32}
 _INTEGER_RULES: dict[Op, Callable[..., Expr | None]] = {
     Op.ADD: total,
     Op.SUB: difference,

@@ -31,6 +31,7 @@ class Op(enum.IntEnum):
     WHERE = enum.auto()  # evaluates both sides
     CASE = enum.auto()  # evaluates only the side that it takes
     CAST = enum.auto()
+    BITS = enum.auto()  # a float32, read as a uint32
     ADD = enum.auto()
     SUB = enum.auto()
     MUL = enum.auto()

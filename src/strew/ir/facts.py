@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from strew.ir import algebra, loops, polynomial
-from strew.ir.dtypes import INT64
+from strew.ir.dtypes import INT64, DType
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variables
-from strew.ir.reductions import REPLACE, SUM
-from strew.ir.statements import Scatter, Statement
+from strew.ir.reductions import MAX, REPLACE, SUM
+from strew.ir.statements import Gather, Scatter, Statement
 
 
 def separated(scatter: Scatter) -> dict[Expr, int]:
@@ -62,15 +62,53 @@ def as_assignment(scatter: Scatter) -> Scatter:
     return replace(scatter, value=value, reduce=REPLACE, include_self=True)
 
 
+def update_loops(scatter: Scatter) -> Shape:
+    """The loops that tell updates apart, where a whole row counts as one update."""
+    shape = scatter.out.shape
+    whole = {var for var, axis in row_axes(scatter).items() if var.extent is shape[axis]}
+    return tuple(var for var in scatter.domain if var not in whole)
+
+
 def counter_of(scatter: Scatter) -> tuple[Scatter, Shape]:
     """A scatter that counts another's updates, once for each whole row, and where to read it."""
-    shape = scatter.out.shape
-    whole = {var: axis for var, axis in row_axes(scatter).items() if var.extent is shape[axis]}
-    axes = [axis for axis in range(len(shape)) if axis not in whole.values()]
-    order = [var for var in scatter.domain if var not in whole]
+    shape, order = scatter.out.shape, update_loops(scatter)
+    axes = [a for a, at in enumerate(scatter.coords) if at in order or at not in scatter.domain]
     domain, coords = loops.reorder(scatter.domain, (scatter.coords[a] for a in axes), order)
     out = Buffer("count", INT64, (shape[axis] for axis in axes))
     return Scatter(out, ZERO, domain, coords, ONE, SUM), tuple(variables(shape)[a] for a in axes)
+
+
+def last_update_of(scatter: Scatter, dtype: DType = INT64) -> tuple[Scatter, Shape]:
+    """Like `counter_of`, for the last update's position among `update_loops`, or -1 for none."""
+    counter, place = counter_of(scatter)
+    position = algebra.cast(algebra.flatten(counter.domain, counter.extents), dtype)
+    out = Buffer("last", dtype, counter.out.shape)
+    return replace(counter, out=out, base=const(-1, dtype), value=position, reduce=MAX), place
+
+
+def update_at(scatter: Scatter, position: Expr) -> dict[Expr, Expr]:
+    """The values of `update_loops` at a row-major position among them."""
+    order = update_loops(scatter)
+    return dict(zip(order, algebra.unflatten(position, [v.extent for v in order]), strict=True))
+
+
+def written_by(scatter: Scatter, position: Expr) -> Expr:
+    """Each element of an assignment's result, from its last update's position, or -1.
+
+    There must be at least one update.
+    """
+    place = variables(scatter.out.shape)
+    known = {var: place[axis] for var, axis in row_axes(scatter).items()}
+    known.update(update_at(scatter, algebra.maximum(position, ZERO)))
+    value = algebra.substitute(scatter.value, known)
+    return algebra.where(algebra.less_equal(ZERO, position), value, scatter.base)
+
+
+def followed_by(gather: Gather, epilogue: Gather | None) -> Gather:
+    """With elementwise work on its result."""
+    if epilogue is None:
+        return gather
+    return epilogue.rewritten(algebra.Rewriter({element(gather.out): gather.value}))
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

@@ -41,9 +41,9 @@ _MAX_NESTING = 8
 
 
 class Program:
-    def __init__(self, keeps_reshapes: bool = False) -> None:
-        """With `keeps_reshapes`, data is not read through a view that takes a division to undo."""
-        self.keeps_reshapes = keeps_reshapes
+    def __init__(self, is_for_graph: bool = False) -> None:
+        """A graph has no bit casts, and reads no data through a view that takes a division."""
+        self.is_for_graph = is_for_graph
         self.scope: object = None  # of the statements that are added now
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
@@ -58,7 +58,7 @@ class Program:
 
     def emptied(self) -> "Program":
         """A program with the same interface and constants, for a pass to fill."""
-        fresh = Program(self.keeps_reshapes)
+        fresh = Program(self.is_for_graph)
         fresh.inputs, fresh.outputs, fresh.constants = self.inputs, self.outputs, self.constants
         fresh._opened, fresh._serials = self._opened, self._serials
         return fresh
@@ -219,7 +219,7 @@ class Program:
             return expr
         value = self.inline(gather, expr.args, nesting - 1)
         is_free = is_view(gather.value) or is_view(value)
-        if self.keeps_reshapes and value.op is Op.LOAD and not dtypes.is_integer(value.dtype):
+        if self.is_for_graph and value.op is Op.LOAD and not dtypes.is_integer(value.dtype):
             # A fixed coordinate is known to be in range only while the view is not empty.
             placed = zip(value.args, value.payload.shape, strict=True)
             is_inside = all(bounds.within(at, n) for at, n in placed if at.is_invariant)

@@ -7,7 +7,7 @@ import numpy as np
 
 from strew.ir import algebra, dtypes
 from strew.ir.dtypes import FLOAT32, INT64, DType, Kind
-from strew.ir.expr import ONE, Expr, Op, const
+from strew.ir.expr import Expr, Op, const
 
 _ORDERED: tuple[Kind, ...] = ("bool", "signed", "unsigned", "float")
 _WORD = 2**32
@@ -31,8 +31,13 @@ class Accumulator:
         low, high = dtypes.limits(self.dtype) if dtypes.is_exact(self.dtype) else (-np.inf, np.inf)
         return const(high if self.combine is Op.MIN else low, self.dtype)
 
+    def leaves_unchanged(self, constant: Expr) -> bool:
+        """Whether a result that began with this constant can take it in again, to no effect."""
+        return algebra.apply(self.combine, constant, constant) is constant
 
-COUNT = Accumulator(Op.ADD, INT64, lambda _: ONE)
+    def widened(self) -> "Accumulator":
+        """For a processor, which compares 16-bit floats only after converting them."""
+        return _widened(self.combine, FLOAT32) if dtypes.is_half(self.dtype) else self
 
 
 @dataclass(frozen=True)

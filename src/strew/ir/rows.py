@@ -2,13 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from strew.ir import algebra, facts, interpreter, loops
 from strew.ir.dtypes import Array
-from strew.ir.expr import ONE, Buffer, Expr, Groups, Op, Shape, loaded, symbols
+from strew.ir.expr import ONE, Buffer, Expr, Groups, Op, Shape, loaded, symbols, variables
 from strew.ir.polynomial import product
 from strew.ir.program import Program
 from strew.ir.statements import Scatter
@@ -45,6 +45,17 @@ class Rows:
         """Whether a row of updates covers a row of the result."""
         shape = self.scatter.out.shape
         return algebra.all_of(algebra.equal(var.extent, shape[a]) for var, a in self.axes.items())
+
+    @property
+    def as_whole(self) -> Scatter:
+        """The same scatter wherever `is_whole` holds, with rows that are plainly whole."""
+        scatter, shape = self.scatter, self.scatter.out.shape
+        domain = variables(
+            shape[self.axes[v]] if v in self.axes else v.extent for v in scatter.domain
+        )
+        moved = algebra.Rewriter(dict(zip(scatter.domain, domain, strict=True)))
+        coords = tuple(map(moved, scatter.coords))
+        return replace(scatter, domain=domain, coords=coords, value=moved(scatter.value))
 
     def key(self, coords: Shape) -> Expr:
         shape = self.scatter.out.shape

@@ -6,7 +6,7 @@ from strew.errors import DTypeError
 from strew.ir import algebra, dtypes, indexing
 from strew.ir.algebra import cast
 from strew.ir.composer import Composer
-from strew.ir.dtypes import INT64, DType
+from strew.ir.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Groups, Op, Shape, const, load, variables
 from strew.ir.facts import element
 from strew.ir.indexing import Write
@@ -69,14 +69,46 @@ class Segments:
         indexing.check_reduction(how, value.dtype)
         return self.onto(how.accumulators(value.dtype)[0].identity, value, how)
 
-    def winners(self, value: Expr, best: Buffer, dtype: DType) -> Buffer:
-        """The first position of each segment's best value, or else the number of positions."""
-        position = self.domain[self._axis]
-        wins = algebra.equal(value, self.own(best))
+    def winners(self, value: Expr, how: Reduction, none: Expr, is_long: bool) -> Buffer:
+        """The first position of each segment's best value, or `none`. A NaN beats all.
+
+        With `is_long`, positions need 64 bits.
+        """
+        indexing.check_reduction(how, value.dtype)
+        position, has_bits = self.domain[self._axis], not self._compose.program.is_for_graph
+        count = position.extent
+        if (
+            has_bits
+            and not is_long
+            and dtypes.kind(value.dtype) == "float"
+            and value.dtype.itemsize <= 4
+        ):
+            return self._packed_winners(cast(value, FLOAT32), how, none)
+        wins = algebra.equal(value, self.own(self.extreme(value, how)))
         if dtypes.kind(value.dtype) == "float":
             wins = algebra.maximum(wins, algebra.negate(algebra.equal(value, value)))
-        none = cast(position.extent, dtype)
-        return self.onto(none, algebra.where(wins, cast(position, dtype), none), MIN)
+        dtype = INT64 if is_long else INT32
+        last = cast(count, dtype)
+        found = self.onto(last, algebra.where(wins, cast(position, dtype), last), MIN)
+        return self._compose.map(lambda k: _found_or(cast(k, INT64), count, none), found)
+
+    def _packed_winners(self, value: Expr, how: Reduction, none: Expr) -> Buffer:
+        """In one pass: the maximum of words that hold a value's rank, and then its position."""
+        position = self.domain[self._axis]
+        count, sign = position.extent, const(2**31, UINT32)
+        bits = algebra.apply(Op.BITS, value if how is MAX else algebra.apply(Op.NEG, value))
+        rank = algebra.where(
+            algebra.less(bits, sign), algebra.add(bits, sign), algebra.apply(Op.NEG, bits)
+        )
+        rank = algebra.where(algebra.equal(value, value), rank, const(-1, UINT32))
+        high = algebra.mul(cast(rank, UINT64), const(2**32, UINT64))
+        words = self.extreme(algebra.add(high, cast(difference(count, position), UINT64)), MAX)
+
+        def unpacked(word: Expr) -> Expr:
+            found = difference(count, cast(cast(word, UINT32), INT64))
+            return _found_or(found, count, none)
+
+        return self._compose.map(unpacked, words)
 
     def logsumexp(self, value: Expr) -> Buffer:
         wide = _widened(value)
@@ -102,6 +134,10 @@ class Segments:
 
     def _power(self, value: Expr, shifts: Buffer) -> Expr:
         return algebra.apply(Op.EXP, algebra.sub(_widened(value), _widened(self.own(shifts))))
+
+
+def _found_or(position: Expr, count: Expr, none: Expr) -> Expr:
+    return algebra.where(algebra.less(position, count), position, none)
 
 
 def _widened(value: Expr) -> Expr:

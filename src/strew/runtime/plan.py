@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir
 
-from strew.backends.cpu.schedules import Compiler
+from strew.backends.cpu.compiler import Compiler
 from strew.backends.onnx.targets import Target
 from strew.errors import ModelError
 from strew.frontends.onnx import editing

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from strew.backends.cpu import actions
-from strew.backends.cpu.schedules import Compiler
+from strew.backends.cpu.compiler import Compiler
 from strew.ir.dtypes import Array
 from strew.ir.expr import Buffer, Expr, Value
 from strew.ir.host import Env

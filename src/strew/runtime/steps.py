@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from strew.backends.cpu.actions import Action, IndexFault
-from strew.backends.cpu.schedules import Compiler
+from strew.backends.cpu.compiler import Compiler
 from strew.errors import BadIndexError, ModelError, TooLargeError, at_node
 from strew.ir import host, interpreter
 from strew.ir.expr import Buffer, Expr, Op, Value, find, symbols

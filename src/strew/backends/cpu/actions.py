@@ -1,14 +1,11 @@
 """Running is in two stages. Binding does all that sizes alone decide, and gives actions, which can
 be repeated on any arrays of those sizes."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, Protocol
 
 from strew.backends.cpu.memory import Memory
 from strew.backends.cpu.threads import Job
@@ -19,8 +16,13 @@ from strew.ir.host import Env
 Action = Callable[[Env], object]
 Replay = Callable[[list[Array]], Sequence[Array] | None]
 
-# Up to this size, the system's allocator recycles memory.
-_MAX_REPLAYED_BYTES = 128 * 1024
+# A replay releases nothing before its end.
+_MAX_HELD_BYTES = 1 << 20
+
+
+class Runner(Protocol):
+    def bind(self, sizes: Env) -> list[Action]:
+        """The actions that add a loop's result to a run whose symbols have these values."""
 
 
 class IndexFault(Exception):
@@ -79,27 +81,29 @@ def perform(actions: Iterable[Action], env: Env) -> None:
 def replay(
     actions: Iterable[Action], inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> Replay | None:
-    """The same work at the least cost for a call, if it is only kernels on small arrays.
+    """The same work at the least cost for a call, if it is only kernels and little scratch.
 
     The function takes over a list of the inputs. It gives None for a fault, and otherwise a
     sequence that starts with the outputs.
     """
     slots = {value: slot for slot, value in enumerate(inputs)}
     makers: list[Callable[[], Array]] = []
-    launches = []
+    launches, scratch = [], 0
     for action in actions:
         if isinstance(action, Allocate):
             if action.out not in slots:
-                if math.prod(action.shape) * action.out.dtype.itemsize > _MAX_REPLAYED_BYTES:
-                    return None
+                if action.out not in outputs:
+                    scratch += math.prod(action.shape) * action.out.dtype.itemsize
                 slots[action.out] = len(inputs) + len(makers)
-                makers.append(functools.partial(np.empty, action.shape, action.out.dtype))
+                makers.append(action.memory.maker(action.shape, action.out.dtype))
         elif isinstance(action, Alias):
             slots[action.out] = slots[action.source]
         elif isinstance(action, Launch):
             launches.append((action.job, _picker([slots[buffer] for buffer in action.buffers])))
         elif not isinstance(action, Release):
             return None
+    if scratch > _MAX_HELD_BYTES:
+        return None
     results = _picker([slots[output] for output in outputs])
 
     def run(arrays: list[Array]) -> Any:

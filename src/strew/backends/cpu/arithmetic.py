@@ -139,6 +139,8 @@ class Arithmetic:
             # Frozen, or LLVM merges the two selects into a branch that cannot be predicted.
             best = self._code(f"freeze {self.type(dtype)} {self.select(beats, dtype, new, old)}")
             return self.select(self.binary("fcmp uno", dtype, new, new), dtype, new, best)
+        if op is Op.BITS:
+            return self._as_bits(args[0])
         if op is Op.NEG:
             return self._code(f"fneg {self.type(dtype)} {args[0]}")
         if op is Op.EXP and dtype == FLOAT32:
@@ -234,6 +236,11 @@ class Arithmetic:
         return self._code(f"bitcast {parts.type(part)} {result} to {self.type(dtype)}")
 
     def _widen(self, value: str, dtype: DType) -> str:
+        if dtype != BFLOAT16 and _has_half_conversions() and self._lanes == 1:
+            # Alone, it would be merged into a register, and wait for whatever last wrote that.
+            lanes = self._code(f"insertelement <8 x i16> zeroinitializer, i16 {value}, i32 0")
+            wide = Arithmetic(self._code, 8)._widen(self._code(f"freeze <8 x i16> {lanes}"), dtype)
+            return shuffle(self._code, "float", self._code(f"freeze <8 x float> {wide}"), 8, [0])
         if dtype != BFLOAT16 and _has_half_conversions():
             half = vector_type("half", self._lanes)
             value = self._code(f"bitcast {self.type(dtype)} {value} to {half}")

@@ -90,6 +90,13 @@ class Assembler:
     def count(self, start: Operand, stop: Operand) -> contextlib.AbstractContextManager[str]:
         return self.advance(self.variable("i64", start), stop)
 
+    @contextlib.contextmanager
+    def count_down(self, start: Operand, stop: Operand) -> Iterator[str]:
+        """The steps of `count`, from the last to the first."""
+        mirror = self(f"sub i64 {self(f'add i64 {start}, {stop}')}, 1")
+        with self.count(start, stop) as step:
+            yield self(f"sub i64 {mirror}, {step}")
+
     def address(self, type_: str, base: str, offset: Operand) -> str:
         return self(f"getelementptr {type_}, ptr {base}, i64 {offset}")
 

@@ -24,12 +24,23 @@ class FlatNest:
     """`target = value` at each point of the domain. Nests that differ only in names are equal."""
 
     domain: Shape
-    target: Expr  # a load from the first of `buffers`
-    value: Expr
+    expressions: Shape  # the target, its value, and those of a tally
     independent: int  # so many trailing loops are free of conflicts
     grain: Expr  # a task takes a multiple of so many points
     buffers: tuple[Buffer, ...]
     params: int
+    prefetches: bool = False
+
+    @property
+    def target(self) -> Expr:
+        return self.expressions[0]
+
+    @property
+    def value(self) -> Expr:
+        return self.expressions[1]
+
+    def over(self, domain: Shape, expressions: Shape) -> "FlatNest":
+        return replace(self, domain=domain, expressions=expressions)
 
 
 @functools.lru_cache(maxsize=_CACHED_KERNELS)
@@ -39,8 +50,7 @@ def compile_nest(nest: FlatNest) -> jit.Compiled:
 
 def _simplified(nest: FlatNest) -> FlatNest:
     """Without loops of one step or divisions that a split removes, and with long inner loops."""
-    domain = nest.domain
-    exprs: tuple[Expr, ...] = (nest.target, nest.value)
+    domain, exprs = nest.domain, nest.expressions
     ordered = len(domain) - nest.independent  # the loops before this position keep their order
     while found := loops.find_flattened(domain, exprs):
         domain, exprs = loops.split(domain, exprs, *found)
@@ -49,10 +59,7 @@ def _simplified(nest: FlatNest) -> FlatNest:
     domain, exprs = loops.reorder(domain, exprs, [var for var in domain if var.extent is not ONE])
     for at in reversed(range(ordered, len(domain) - 1)):
         domain, exprs = loops.merge(domain, exprs, at) or (domain, exprs)
-    target, value = exprs
-    return replace(
-        nest, domain=domain, target=target, value=value, independent=len(domain) - ordered
-    )
+    return replace(nest.over(domain, exprs), independent=len(domain) - ordered)
 
 
 class _Generator:
@@ -62,7 +69,9 @@ class _Generator:
         self._nest = nest
         self._code, pointers, params = jit.begin_kernel(len(nest.buffers), nest.params)
         addresses = dict(zip(nest.buffers, pointers, strict=True))
-        self._emit = Emitter(self._code, addresses, params, nest.buffers[0])
+        written = {target.payload for target in nest.expressions[::2]}
+        self._emit = Emitter(self._code, addresses, params, written, nest.prefetches)
+        self._can_mask = False
         self._widths = self._tile_widths()
         self._row = self._fixed_row() if self._widths else ()
         self._walked = nest.domain[: len(nest.domain) - len(self._row)]
@@ -105,8 +114,13 @@ class _Generator:
             return [narrow] if is_costly else []  # lanes are then loaded one by one
         is_row = nest.value.has(Op.FOLD) or nest.domain[-1].extent.op is Op.CONST
         is_simple = not nest.value.has(Op.EXP) and all(stride in (0, 1) for stride in strides)
-        wide = min((_ROW_BYTES if is_row and is_simple else _STREAM_BYTES) // size, 64)
-        return [wide, narrow]
+        if not is_row or not is_simple:
+            return [min(_STREAM_BYTES // size, 64), narrow]
+        is_fixed_fold = nest.value.has(Op.FOLD) and nest.domain[-1].extent.op is Op.CONST
+        if is_fixed_fold and size >= 4 and jit.has_feature("avx512f"):
+            self._can_mask = True
+            return [4 * _ROW_BYTES // size, narrow]
+        return [min(_ROW_BYTES // size, 64), narrow]
 
     def _fixed_row(self) -> Shape:
         """The trailing loops of fixed extent: the last, and others that fit in its vector."""
@@ -156,6 +170,8 @@ class _Generator:
     def _run(self, start: str, stop: str) -> None:
         code, emit, var = self._code, self._emit, self._walked[-1]
         self._hoist((var, *self._row))
+        if self._nest.independent > len(self._row):
+            self._tally_at_start(start)
         position = code.variable("i64", start)
         for width in [1] if self._row else dict.fromkeys([*self._widths, 1]):
             with code.advance(position, stop, width) as at, emit.scope({var: at}, {var: width}):
@@ -163,6 +179,8 @@ class _Generator:
 
     def _point(self) -> None:
         """One step of the walked loops: the whole fixed row, in tiles."""
+        if self._nest.independent == len(self._row):
+            self._tally()
         if not self._row:
             return self._assign()
         code, (*outer, last) = self._code, self._row
@@ -172,9 +190,17 @@ class _Generator:
         whole = extent - extent % width
 
         def tile(first: str, count: int) -> None:
-            counts = {**{var: var.extent.payload for var in outer}, last: count}
+            # LLVM handles a long vector badly unless its length is a power of two.
+            lanes = (
+                1 << (count - 1).bit_length()
+                if self._can_mask and count > 16 and not outer
+                else count
+            )
+            counts = {**{var: var.extent.payload for var in outer}, last: lanes}
             with self._emit.scope({**dict.fromkeys(outer, "0"), last: first}, counts):
+                self._emit.masked_lanes = lanes - count
                 self._assign()
+                self._emit.masked_lanes = 0
 
         if whole == width:
             tile("0", width)
@@ -183,6 +209,18 @@ class _Generator:
                 tile(first, width)
         if whole < extent:
             tile(str(whole), extent - whole)
+
+    def _tally(self) -> None:
+        if tally := self._nest.expressions[2:]:
+            self._emit.store(*tally)
+
+    def _tally_at_start(self, start: str) -> None:
+        """Where conflict-free loops are walked, the tally belongs to their first step."""
+        code, nest = self._code, self._nest
+        for var in self._walked[len(nest.domain) - nest.independent : -1]:
+            start = code(f"or i64 {start}, {self._emit.value(var)}")
+        with code.when(code(f"icmp eq i64 {start}, 0")), self._emit.scope():
+            self._tally()
 
     def _hoist(self, unbound: Shape) -> None:
         for expr in (self._nest.target.args[0], self._nest.value):

@@ -26,9 +26,16 @@ _ROWS_AHEAD = 16
 
 class Emitter:
     def __init__(
-        self, code: Assembler, pointers: Mapping[Buffer, str], params: Sequence[str], out: Buffer
+        self,
+        code: Assembler,
+        pointers: Mapping[Buffer, str],
+        params: Sequence[str],
+        written: set[Buffer],
+        prefetches: bool,
     ) -> None:
-        self._code, self._pointers, self._params, self._out = code, pointers, params, out
+        self._code, self._pointers, self._params = code, pointers, params
+        self._written, self._prefetches = written, prefetches
+        self.masked_lanes = 0  # so many at the end of a vector must not touch memory
         self._values: dict[Expr, str] = {}
         self._firsts: dict[Expr, str] = {}  # each variable's value, in the first lane if spread
         self._counts: dict[Expr, int] = {}  # the lanes of each spread variable, outermost first
@@ -50,7 +57,7 @@ class Emitter:
     def hoist(self, expr: Expr, unbound: Shape) -> None:
         """Compute now whatever is sure to be needed and does not depend on these variables."""
         # What is read from the output changes from one step to the next.
-        if expr.variables.isdisjoint(unbound) and self._out not in loaded(expr):
+        if expr.variables.isdisjoint(unbound) and self._written.isdisjoint(loaded(expr)):
             self.value(expr)
         elif expr.op not in (Op.CASE, Op.FOLD, Op.VAR):
             for arg in expr.args:
@@ -67,18 +74,34 @@ class Emitter:
         text, stored = self._spread(value, lanes), self._stored_type(target, self._width(lanes))
         if target.dtype == BOOL:
             text = self._code(f"zext {self._math(lanes).type(BOOL)} {text} to {stored}")
-        self._code.do(f"store {stored} {text}, ptr {self._first_address(target)}, align 1")
+        address = self._first_address(target)
+        if lanes and self.masked_lanes:
+            self._masked("store", "void", self._width(lanes), (stored, text), ("ptr", address))
+        else:
+            self._code.do(f"store {stored} {text}, ptr {address}, align 1")
+
+    def _masked(self, access: str, result: str, width: int, *args: tuple[str, str]) -> str:
+        flags = (f"i1 {int(lane < width - self.masked_lanes)}" for lane in range(width))
+        mask = f"<{width} x i1>", f"<{', '.join(flags)}>"
+        vector, rest = (
+            (args[0][0], []) if access == "store" else (result, [(result, "zeroinitializer")])
+        )
+        suffix = (
+            vector.strip("<>").replace(" x ", "").replace("float", "f32").replace("double", "f64")
+        )
+        return self._code.call(result, f"llvm.masked.{access}.v{suffix}.p0", *args, mask, *rest)
 
     def prefetch(self, expr: Expr, var: Expr) -> None:
         """Ask for the rows that a later step of `var` will look up."""
         rows = [load for load in _unconditional_loads(expr) if _can_look_ahead(load, var)]
-        if not rows:
+        if not rows or not self._prefetches:
             return
         code = self._code
         later = code(f"add i64 {self._firsts[var]}, {_ROWS_AHEAD}")
         last = code(f"sub i64 {self.value(var.extent)}, 1")
         later = code.call("i64", "llvm.smin.i64", ("i64", later), ("i64", last))
-        spans = {row: max(self._offsets(row) or [0]) * row.dtype.itemsize for row in rows}
+        lasts = {row: max(max(self._offsets(row) or [0]) - self.masked_lanes, 0) for row in rows}
+        spans = {row: last * row.dtype.itemsize for row, last in lasts.items()}
         with self.scope({**{lane: self._firsts[lane] for lane in self._counts}, var: later}):
             for row, span in spans.items():
                 # A prefetch cannot fault, so its address needs no check.
@@ -215,12 +238,15 @@ class Emitter:
     def _load(self, load: Expr, lanes: Shape) -> str:
         code, width, element = self._code, self._width(lanes), self._stored_type(load, 1)
         # Only the output changes while a kernel runs.
-        suffix = "align 1" if load.payload is self._out else "align 1, !invariant.load !{}"
+        suffix = "align 1" if load.payload in self._written else "align 1, !invariant.load !{}"
         offsets = self._offsets(load)
         if not lanes:
             result = code(
                 f"load {element}, ptr {self._address(load, self.value(load.args[0]))}, {suffix}"
             )
+        elif self.masked_lanes:
+            first = "ptr", self._first_address(load)
+            result = self._masked("load", vector_type(element, width), width, first)
         elif offsets and (span := max(offsets) - min(offsets) + 1) <= MAX_DENSE_STRIDE * width:
             lowest = code.address(element, self._first_address(load), min(offsets))
             stretch = code(f"load {vector_type(element, span)}, ptr {lowest}, {suffix}")

@@ -63,10 +63,7 @@ class _Lowered:
         self._columns = {index: grouping.column(rows.per_update(index), form) for index in lookups}
         self._partials: dict[Buffer, Filler] = {}
         scatter = rows.scatter
-        gather = Gather(scatter.out, self._result())
-        if epilogue is not None:
-            value = algebra.substitute(epilogue.value, {facts.element(scatter.out): gather.value})
-            gather = Gather(epilogue.out, value)
+        gather = facts.followed_by(Gather(scatter.out, self._result()), epilogue)
         work = total(product(*scatter.extents), product(*scatter.out.shape))
         self._fill = Filler(gather, machine, work)
 

@@ -20,7 +20,8 @@ from strew.ir.statements import Gather
 
 # Where one group has too large a share of the updates for threads to balance, long groups are
 # reduced in pieces of this many.
-PIECE = 4096
+PIECE = 512
+_MIN_HUB = 4096
 _HUB_SHARE = 1 / 8
 
 
@@ -52,7 +53,7 @@ class Grouping:
 
     def known_form(self, sizes: Env) -> Form | None:
         """For updates that come sorted, and are too few to hold a hub."""
-        if self._known and self._sizes(sizes)[0] <= PIECE:
+        if self._known and self._sizes(sizes)[0] <= _MIN_HUB:
             return Form(self._known.order is None, has_hubs=False)
         return None
 
@@ -60,7 +61,7 @@ class Grouping:
         """A function that sorts the updates, unless this run has done so already."""
         count, rows = self._sizes(sizes)
         sort = self._given if self._known else self._sorter(sizes)
-        longest = max(PIECE, int(count * _HUB_SHARE))
+        longest = max(_MIN_HUB, int(count * _HUB_SHARE))
         has_hub = sorting.hub_test(rows, longest, self.offsets.dtype, self._machine)
 
         def prepare(env: Env) -> Form:

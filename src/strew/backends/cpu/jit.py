@@ -86,8 +86,9 @@ def begin_kernel(arrays: int, integers: int) -> tuple[Assembler, list[str], list
     return code, pointers, [word("i64", "%integers", 8 * k) for k in range(integers)]
 
 
-def task_range(code: Assembler, units: str) -> tuple[str, str]:
-    """The running task's share of `units`."""
-    following = code("add i64 %task, 1")
-    start, stop = (code(f"mul i64 {units}, {task}") for task in ("%task", following))
-    return code(f"udiv i64 {start}, %tasks"), code(f"udiv i64 {stop}, %tasks")
+def task_range(
+    code: Assembler, units: str, task: str = "%task", tasks: str = "%tasks"
+) -> tuple[str, str]:
+    """A task's share of `units`."""
+    start, stop = (code(f"mul i64 {units}, {k}") for k in (task, code(f"add i64 {task}, 1")))
+    return code(f"udiv i64 {start}, {tasks}"), code(f"udiv i64 {stop}, {tasks}")

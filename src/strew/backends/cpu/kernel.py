@@ -1,7 +1,7 @@
 """A loop nest that can be run at any size.
 
 Tensors become flat buffers and symbolic extents become arguments, so a new size compiles nothing.
-The exceptions are bounded: a few row widths, and strides that turn out to be 0 or 1.
+The exceptions are bounded: a few row widths, strides that turn out to be 0 or 1, and prefetching.
 """
 
 import functools
@@ -17,7 +17,7 @@ from strew.backends.cpu.threads import Pool
 from strew.ir import algebra, bounds, host, loops, polynomial
 from strew.ir.dtypes import INT64, DType
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, find, load, loaded, node, walk
-from strew.ir.facts import element
+from strew.ir.facts import element, is_data_dependent
 from strew.ir.host import Env
 from strew.ir.polynomial import difference, product
 from strew.ir.statements import Gather
@@ -28,6 +28,9 @@ _MAX_PIECES = 8
 # The work, in vectorized element operations, that makes a task or a compilation worth having.
 _TASK_WORK = 1 << 16
 _TASKS_PER_THREAD = 16
+_CACHED_BYTES = 1 << 20  # in a table of this size, prefetching costs more than it saves
+
+Fixed = tuple[tuple[Expr, int], ...]  # parameters, with the values that are compiled in
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Nest:
     independent: int  # so many trailing loops are free of conflicts
     grain: Expr = ONE  # points that must stay in one task
     work: Expr | None = None  # how often the value's innermost part runs, if not once a point
+    # Another target and its value, assigned once for each point of the loops that have conflicts.
+    tally: tuple[Expr, ...] = ()
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.target, self.value, *self.tally
 
     @staticmethod
     def of(gather: Gather, work: Expr | None = None) -> "Nest":
@@ -96,50 +105,62 @@ def _split_cases(nest: Nest, pieces: int) -> Iterator[Nest]:
 class _Piece:
     def __init__(self, nest: Nest, pool: Pool) -> None:
         self._pool = pool
-        self._buffers = list(dict.fromkeys([nest.target.payload, *loaded(nest.target, nest.value)]))
+        self._buffers = list(dict.fromkeys([nest.target.payload, *loaded(*nest.expressions)]))
         self._flat, atoms = _flatten(nest, self._buffers)
         points = product(*(var.extent for var in nest.domain))
         work = product(nest.work or points, const(_cost(nest)))
-        self._numbers = host.evaluator([points, work, nest.grain, *atoms])
+        self._numbers = host.evaluator([points, work, nest.grain, _table_bytes(nest), *atoms])
         self._widths, self._strides = _worth_fixing(self._flat)
-        self._variants: dict[tuple[tuple[Expr, int], ...], jit.Compiled] = {}
-        self._known_widths: set[tuple[tuple[Expr, int], ...]] = set()
+        self._variants: dict[tuple[Fixed, bool], jit.Compiled] = {}
+        self._known_widths: set[Fixed] = set()
 
     def bind(self, sizes: Env, tasks: int | None) -> list[Action]:
-        points, work, grain, *params = self._numbers(sizes)
+        points, work, grain, tables, *params = self._numbers(sizes)
         if not points:
             return []
         fixed = self._fixed(params, work) if self._widths or self._strides else ()
-        compiled = self._variants.get(fixed) or self._compile(fixed)
+        variant = fixed, tables > _CACHED_BYTES
+        compiled = self._variants.get(variant) or self._compile(*variant)
         if tasks is None:
             most = self._pool.threads * _TASKS_PER_THREAD if self._pool.threads > 1 else 1
             tasks = min(most, work // _TASK_WORK, points // grain) or 1
         return [Launch(self._pool.job(compiled, params, tasks), self._buffers)]
 
-    def _fixed(self, params: list[int], work: int) -> tuple[tuple[Expr, int], ...]:
+    def _fixed(self, params: list[int], work: int) -> Fixed:
         """The parameters to compile in, with their values. None of them changes a result."""
         strides = tuple((p, params[p.payload[0]]) for p in self._strides)
         strides = tuple((param, value) for param, value in strides if value in (0, 1))
         widths = tuple((param, params[param.payload[0]]) for param in self._widths)
         if widths not in self._known_widths:
             is_narrow = all(0 <= value <= _MAX_SPECIAL_WIDTH for _, value in widths)
-            if work < _TASK_WORK or len(self._known_widths) >= MAX_WIDTHS or not is_narrow:
+            if 4 * work < _TASK_WORK or len(self._known_widths) >= MAX_WIDTHS or not is_narrow:
                 return strides
             self._known_widths.add(widths)
         return strides + widths
 
-    def _compile(self, fixed: tuple[tuple[Expr, int], ...]) -> jit.Compiled:
+    def _compile(self, fixed: Fixed, prefetches: bool) -> jit.Compiled:
         flat, known = self._flat, algebra.Rewriter({param: const(n) for param, n in fixed})
-        self._variants[fixed] = compiled = compile_nest(
-            replace(
-                flat,
-                domain=tuple(map(known, flat.domain)),
-                target=known(flat.target),
-                value=known(flat.value),
-                grain=known(flat.grain),
-            )
-        )
+        flat = flat.over(tuple(map(known, flat.domain)), tuple(map(known, flat.expressions)))
+        compiled = compile_nest(replace(flat, grain=known(flat.grain), prefetches=prefetches))
+        self._variants[fixed, prefetches] = compiled
         return compiled
+
+
+def _table_bytes(nest: Nest) -> Expr:
+    """The size of the memory that one task reaches through indices."""
+    sizes = {
+        read.payload: product(
+            const(read.dtype.itemsize),
+            *(
+                n
+                for at, n in zip(read.args, read.payload.shape, strict=True)
+                if at.op is not Op.TASK
+            ),
+        )
+        for read in find(Op.LOAD, *nest.expressions)
+        if is_data_dependent(read)
+    }
+    return polynomial.total(*sizes.values())
 
 
 @functools.cache
@@ -167,19 +188,20 @@ def _flatten(nest: Nest, buffers: list[Buffer]) -> tuple[FlatNest, list[Expr]]:
             return part
         return load(slots[part.payload], [unfixed(algebra.address(part))])
 
-    roots = [
-        *nest.domain,
-        nest.grain,
-        *map(algebra.Rewriter({}, flat_load), (nest.target, nest.value)),
-    ]
+    roots = [*nest.domain, nest.grain, *map(algebra.Rewriter({}, flat_load), nest.expressions)]
     atoms = list(dict.fromkeys(_invariant_atoms(roots, set())))
     params = {}
     for number, atom in enumerate(atoms):
         param = node(Op.PARAM, (), INT64, (number, bounds.interval(atom)[0] >= 0))
         params[atom] = algebra.cast(param, atom.dtype)
-    *domain, grain, target, value = map(algebra.Rewriter(params), roots)
+    renamed, rank = tuple(map(algebra.Rewriter(params), roots)), len(nest.domain)
     flat = FlatNest(
-        tuple(domain), target, value, nest.independent, grain, tuple(slots.values()), len(atoms)
+        renamed[:rank],
+        renamed[rank + 1 :],
+        nest.independent,
+        renamed[rank],
+        tuple(slots.values()),
+        len(atoms),
     )
     return flat, [offsets.get(atom) or algebra.cast(atom, INT64) for atom in atoms]
 

@@ -1,8 +1,10 @@
 """Arrays for kernels. Large ones are recycled: fresh pages cost more than most kernels."""
 
+import functools
 import math
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from strew.ir.dtypes import Array, DType
 
 _ALIGNMENT = 64
-_SMALL = 16 * 1024  # the system allocator recycles these well enough
+_SMALL = 128 * 1024  # the system allocator recycles these well enough
 _MAX_BLOCKS = 64
 
 
@@ -50,6 +52,10 @@ class Memory:
                 block = self._allocate(size)
             self._blocks.append(block)
             return np.ndarray(shape, dtype, block.memory, block.offset)
+
+    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
+        is_small = math.prod(shape) * dtype.itemsize < _SMALL
+        return functools.partial(np.empty if is_small else self.empty, shape, dtype)
 
     def release(self) -> None:
         """Forget every block. One that is in use lives on in its arrays."""

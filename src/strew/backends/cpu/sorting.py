@@ -9,7 +9,8 @@ from strew.backends.cpu.kernel import Machine
 from strew.backends.cpu.threads import Job
 from strew.ir.dtypes import Array, DType
 
-_KEYS_PER_TASK = 16384
+_KEYS_PER_TASK = 8192
+_LANES = 16
 
 
 class Sorter:
@@ -20,9 +21,11 @@ class Sorter:
         chunks = max(1, min(machine.pool.threads, count // max(groups, _KEYS_PER_TASK)))
         self._empty, self._dtype = machine.memory.empty, dtype
         self._shapes = (groups + 1,), (chunks, groups), (count,)
+        stretches = max(1, min(machine.pool.threads, count // _KEYS_PER_TASK))
+        phases = {"bounds": stretches, "count": chunks, "sum": 1, "place": chunks}
         self._bounds, *self._phases = (
             machine.pool.job(_kernel(phase, dtype), (count, groups, chunks), tasks)
-            for phase, tasks in (("bounds", 1), ("count", chunks), ("sum", 1), ("place", chunks))
+            for phase, tasks in phases.items()
         )
 
     def __call__(self, keys: Array) -> tuple[Array, Array | None]:
@@ -58,19 +61,52 @@ class _Writer:
         self._count, self._groups, self._chunks = integers
 
     def bounds(self) -> None:
-        """The offsets of keys that are in order. Reports a fault at the first one that is not."""
+        """The offsets of keys that are in order. Reports a fault if they are not.
+
+        A task sets those of the groups that begin in its stretch, with no branch on the keys.
+        """
         code = self.code
-        with code.count(1, self._count) as position:
-            before = self._get(self._keys, code(f"sub i64 {position}, 1"))
-            with code.when(code(f"icmp sgt i64 {before}, {self._get(self._keys, position)}")):
-                code.leave("ret i32 1")
-        unset = code.variable("i64", 0)
-        with code.count(0, self._count) as position:
-            following = code(f"add i64 {self._get(self._keys, position)}, 1")
-            with code.advance(unset, following) as key:
+        start, stop = jit.task_range(code, self._count)
+        self._check_order(start, stop)
+        first, end = self._groups_before(start), self._groups_before(stop)
+        is_last = code(f"icmp eq i64 {stop}, {self._count}")
+        end = code(f"select i1 {is_last}, i64 {code(f'add i64 {self._groups}, 1')}, i64 {end}")
+        with code.count(first, end) as key:
+            self._set(self._offsets, key, stop)
+        with code.count_down(start, stop) as position:
+            key = self._get(self._keys, position)
+            with code.when(code(f"icmp sge i64 {key}, {first}")):
                 self._set(self._offsets, key, position)
-        with code.advance(unset, code(f"add i64 {self._groups}, 1")) as key:
-            self._set(self._offsets, key, self._count)
+        least = code.variable("i64", stop)  # an empty group starts where the next one does
+        with code.count_down(first, end) as key:
+            own = ("i64", self._get(self._offsets, key))
+            least.set(code.call("i64", "llvm.smin.i64", ("i64", least.get()), own))
+            self._set(self._offsets, key, least.get())
+
+    def _check_order(self, start: str, stop: str) -> None:
+        code = self.code
+        position = code.variable(
+            "i64", code.call("i64", "llvm.smax.i64", ("i64", start), ("i64", 1))
+        )
+        for lanes in (_LANES, 1):
+            vector = f"<{lanes} x {self._type}>"
+            with code.advance(position, stop, lanes) as at:
+                before, keys = (
+                    code(f"load {vector}, ptr {code.address(self._type, self._keys, k)}, align 1")
+                    for k in (code(f"sub i64 {at}, 1"), at)
+                )
+                falls = code(f"icmp sgt {vector} {before}, {keys}")
+                falls = code(f"bitcast <{lanes} x i1> {falls} to i{lanes}")
+                with code.when(code(f"icmp ne i{lanes} {falls}, 0")):
+                    code.leave("ret i32 1")
+
+    def _groups_before(self, position: str) -> str:
+        """One more than the key before a position."""
+        code = self.code
+        found = code.variable("i64", 0)
+        with code.when(code(f"icmp sgt i64 {position}, 0")):
+            found.set(code(f"add i64 {self._get(self._keys, code(f'sub i64 {position}, 1'))}, 1"))
+        return found.get()
 
     def hub(self) -> None:
         code = self.code

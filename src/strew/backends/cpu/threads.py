@@ -1,8 +1,9 @@
 """A pool of native threads that run a kernel's tasks. It never touches the interpreter's lock.
 
 The caller works too, and tasks are claimed one at a time, so a worker that wakes late costs
-nothing. A caller that finds the pool busy runs all of its tasks itself. Which thread runs a task
-never changes what the task computes.
+nothing. Each thread begins with its own share, whose data the last kernel left in its cache. A
+caller that finds the pool busy runs all of its tasks itself. Which thread runs a task never changes
+what the task computes.
 """
 
 import ctypes
@@ -27,7 +28,8 @@ MAX_THREADS = 1024
 _BUSY, _JOB, _ARRAYS, _WORKERS, _NUMBERED = range(5)
 _REMAINING, _LINGER = 16, 17
 _DONE, _FAULT = 32, 33
-_FIRST_WORKER, _WORKER_WORDS = 48, 16  # each worker has a lock, then an "is asleep" flag
+_FIRST_WORKER, _WORKER_WORDS = 48, 16
+_LOCK, _ASLEEP, _NEXT_TASK, _LAST_TASK = 0, 1, 8, 9  # of each thread. The caller is the last.
 # Words of a job. The kernel's integers follow.
 _STATE, _KERNEL, _TASKS, _INTEGERS = range(4)
 _FAULTED = 1
@@ -106,7 +108,7 @@ class Pool:
             for worker in range(self.threads - 1):
                 lock = allocate_lock()
                 acquire(lock, 1)
-                self._state[_FIRST_WORKER + _WORKER_WORDS * worker] = lock
+                self._state[_FIRST_WORKER + _WORKER_WORDS * worker + _LOCK] = lock
             self._state[_WORKERS] = self.threads - 1
             for _ in range(self.threads - 1):
                 # Where the system has no more threads to give, the others do the work.
@@ -178,23 +180,44 @@ class _State:
     def test(self, how: str, value: str, against: Operand = 0) -> str:
         return self._code(f"icmp {how} i64 {value}, {against}")
 
+    def own(self, thread: str, word: int) -> str:
+        code = self._code
+        return code(f"add i64 {code(f'mul i64 {thread}, {_WORKER_WORDS}')}, {_FIRST_WORKER + word}")
+
     def worker(self, number: str) -> tuple[str, str]:
         """A worker's lock, and the word that says whether it sleeps."""
-        code = self._code
-        first = code(f"add i64 {code(f'mul i64 {number}, {_WORKER_WORDS}')}, {_FIRST_WORKER}")
-        return code(f"inttoptr i64 {self.get(first)} to ptr"), code(f"add i64 {first}, 1")
+        lock = self._code(f"inttoptr i64 {self.get(self.own(number, _LOCK))} to ptr")
+        return lock, self.own(number, _ASLEEP)
 
-    def drain(self) -> None:
+    def deal(self, tasks: str) -> None:
+        code = self._code
+        threads = code(f"add i64 {self.get(_WORKERS)}, 1")
+        with code.count(0, threads) as thread:
+            start, stop = jit.task_range(code, tasks, thread, threads)
+            self.set(self.own(thread, _NEXT_TASK), start)
+            self.set(self.own(thread, _LAST_TASK), code(f"sub i64 {stop}, 1"))
+
+    def drain(self, thread: str) -> None:
         """Claim and run tasks until none is left. A claim keeps the job's words from changing."""
         code = self._code
         with code.repeat() as finished:
-            remaining = self.update("sub", _REMAINING, 1)
-            code.exit_if(self.test("sle", remaining), finished)
+            code.exit_if(self.test("sle", self.update("sub", _REMAINING, 1)), finished)
             job, arrays = (code(f"inttoptr i64 {self.get(w)} to ptr") for w in (_JOB, _ARRAYS))
-            task = code(f"sub i64 {_job_word(code, job, _TASKS)}, {remaining}")
-            with code.when(_run_task(code, job, arrays, task)):
+            with code.when(_run_task(code, job, arrays, self._claimed_task(thread))):
                 self.set(_FAULT, _FAULTED)
             self.update("add", _DONE, 1)
+
+    def _claimed_task(self, thread: str) -> str:
+        """The next of the first share that has one left, from this thread's own on."""
+        code = self._code
+        owner = code.variable("i64", thread)
+        with code.repeat() as found:
+            current = owner.get()
+            task = self.update("add", self.own(current, _NEXT_TASK), 1)
+            code.exit_if(self.test("sle", task, self.get(self.own(current, _LAST_TASK))), found)
+            wraps = self.test("eq", current, self.get(_WORKERS))
+            owner.set(code(f"select i1 {wraps}, i64 0, i64 {code(f'add i64 {current}, 1')}"))
+        return task
 
     def pause(self) -> None:
         if jit.is_x86():
@@ -252,6 +275,7 @@ def _launcher_text() -> str:
     state.set(_ARRAYS, code("ptrtoint ptr %arrays to i64"))
     for word, value in ((_DONE, 0), (_FAULT, 0), (_LINGER, 1)):
         state.set(word, value)
+    state.deal(tasks)
     state.set(_REMAINING, tasks, "seq_cst")
     helpers = code(f"sub i64 {tasks}, 1")
     helpers = code.call("i64", "llvm.smin.i64", ("i64", helpers), ("i64", state.get(_WORKERS)))
@@ -259,7 +283,7 @@ def _launcher_text() -> str:
         lock, asleep = state.worker(number)
         with code.when(state.test("ne", state.update("xchg", asleep, 0))):
             code.do(f"call void {_python_address('PyThread_release_lock')}(ptr {lock})")
-    state.drain()
+    state.drain(state.get(_WORKERS))
     waited = code.variable("i64", 0)
     with code.repeat() as finished:
         code.exit_if(state.test("eq", state.get(_DONE), tasks), finished)
@@ -281,9 +305,10 @@ def _launcher_text() -> str:
 def _worker_text() -> str:
     code = Assembler("void @work(ptr %state)")
     state = _State(code, "%state")
-    lock, asleep = state.worker(state.update("add", _NUMBERED, 1))
+    number = state.update("add", _NUMBERED, 1)
+    lock, asleep = state.worker(number)
     with code.repeat():
-        state.drain()
+        state.drain(number)
         again = code.label()
         with code.count(0, _SPINS):
             code.exit_if(state.test("sgt", state.get(_REMAINING)), again)

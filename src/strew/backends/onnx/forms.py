@@ -15,7 +15,7 @@ from strew.ir import algebra, bounds, boxes, dtypes, facts, masks, reductions
 from strew.ir.expr import FALSE, ONE, ZERO, Buffer, Expr, Op, const, load, variables
 from strew.ir.polynomial import difference, product, total
 from strew.ir.program import Program
-from strew.ir.reductions import COUNT, REPLACE, Accumulator
+from strew.ir.reductions import REPLACE, Accumulator
 from strew.ir.rows import Rows, has_distinct_rows
 from strew.ir.statements import Scatter
 
@@ -237,7 +237,7 @@ class Forms:
         if reduce.averages or not starts_at_base:
             counter, place = facts.counter_of(scatter)
             counts = self._emit.named(
-                self.best(counter, ordered=False).emit(), COUNT.dtype, counter.out.shape
+                self.best(counter, ordered=False).emit(), counter.out.dtype, counter.out.shape
             )
             count = load(counts, place)
         seen = total(count, ONE) if scatter.include_self else algebra.maximum(count, ONE)

@@ -53,23 +53,6 @@ def _check_vector(indices: Buffer, name: str) -> None:
         raise InputError(f"{name} must have 1 axis, got {indices.rank}")
 
 
-def _reduced(
-    compose: Composer, segments: Segments, value: Expr, reduce: str, axis: int, is_long: bool
-) -> Buffer:
-    if reduce == "logsumexp":
-        return segments.logsumexp(value)
-    if reduce not in _ARGS:
-        return segments.reduce(value, reduction(reduce, [*_ARGS, "logsumexp"]))
-    best = segments.extreme(value, _ARGS[reduce])
-    winners = segments.winners(value, best, dtypes.INT64 if is_long else dtypes.INT32)
-
-    def position(winner: Expr) -> Expr:
-        winner = algebra.cast(winner, dtypes.INT64)
-        return algebra.where(algebra.less(winner, segments.domain[axis].extent), winner, ZERO)
-
-    return compose.map(position, winners)
-
-
 def segment_reduce(
     compose: Composer,
     reduce: str,
@@ -82,7 +65,12 @@ def segment_reduce(
     """With `is_long`, positions along the axis need 64 bits."""
     axis = normalize_axis(axis, values.rank)
     segments = segments_of(compose, values.shape, axis, size, **given)
-    return _reduced(compose, segments, load(values, segments.domain), reduce, axis, is_long)
+    value = load(values, segments.domain)
+    if reduce == "logsumexp":
+        return segments.logsumexp(value)
+    if reduce in _ARGS:
+        return segments.winners(value, _ARGS[reduce], ZERO, is_long)
+    return segments.reduce(value, reduction(reduce, [*_ARGS, "logsumexp"]))
 
 
 def segment_softmax(

@@ -66,7 +66,7 @@ class Reader:
         extension: Extension | None = None,
     ) -> None:
         self._extension = extension
-        self.program = Program(keeps_reshapes=rewrites is not None)
+        self.program = Program(is_for_graph=rewrites is not None)
         self.rewrites, self._loop_depth = rewrites, 0
         self._functions = [onnx_ir.serde.serialize_function(f) for f in model.functions.values()]
         self.values: dict[onnx_ir.Value, Value] = {}

@@ -1,0 +1,42 @@
+"""The ways to run a Sweep."""
+
+import functools
+
+import numpy as np
+
+from strew.backends.cpu.actions import Action
+from strew.backends.cpu.kernel import Filler, Machine
+from strew.ir import host, interpreter
+from strew.ir.expr import Buffer
+from strew.ir.host import Env
+from strew.ir.statements import Gather, Offsets, Positions, Sweep
+
+
+class Sweeper:
+    """Computes the values in a kernel. NumPy's pass over them runs at the speed of memory."""
+
+    def __init__(self, sweep: Sweep, machine: Machine) -> None:
+        self._out = sweep.out
+        self._values = Buffer("values", sweep.value.dtype, (var.extent for var in sweep.domain))
+        self._fill = Filler(Gather(self._values, sweep.value), machine)
+        self._finish = self._list if isinstance(sweep, Positions) else self._sum
+        self._end = host.evaluator([sweep.end]) if isinstance(sweep, Offsets) else None
+
+    def bind(self, sizes: Env) -> list[Action]:
+        finish = functools.partial(self._check, self._end(sizes)[0]) if self._end else self._finish
+        return [*self._fill.bind(sizes), finish]
+
+    def _check(self, end: int, env: Env) -> None:
+        env[self._out] = env.pop(self._values)
+        interpreter.check_offsets(env[self._out], end)
+
+    def _list(self, env: Env) -> None:
+        mask = env.pop(self._values)
+        flat = np.flatnonzero(mask)
+        env[self._out] = (
+            flat[None] if mask.ndim == 1 else np.stack(np.unravel_index(flat, mask.shape))
+        )
+
+    def _sum(self, env: Env) -> None:
+        values = env.pop(self._values)
+        env[self._out] = np.cumsum(values, -1, out=values)
