@@ -29,7 +29,6 @@ WIDTHS = [1, 3, 16, 100, 256]
 COUNTS = [1_000, 10_000, 100_000, 1_000_000, 10_000_000]
 PATTERNS = ["uniform", "hubs", "sorted", "equal"]
 SAMPLED_TYPES = ["float64", "float16", "bfloat16", "int64"]
-UPDATES_PER_SEGMENT = 10
 # Some peers store five tensors of this size.
 MAX_ELEMENTS = {"propagate": 256_000_000, "prepared": 256_000_000} | dict.fromkeys(
     REDUCING + GATHERS, 100_000_000
@@ -42,9 +41,11 @@ class Cell(NamedTuple):
     count: int
     pattern: str
     dtype: str = "float32"
+    per_segment: int = 10
 
     def __str__(self) -> str:
-        return f"{self.job} {self.count}x{self.width} {self.pattern} {self.dtype}"
+        shape = f"{self.count}x{self.width} into {self.count // self.per_segment}"
+        return f"{self.job} {shape} {self.pattern} {self.dtype}"
 
 
 def grid(is_full: bool) -> list[Cell]:
@@ -58,11 +59,13 @@ def grid(is_full: bool) -> list[Cell]:
             cells += [Cell(job, width, count, pattern) for pattern in patterns]
     for job, dtype, width in itertools.product(["sum", "max", "take"], SAMPLED_TYPES, [1, 100]):
         cells.append(Cell(job, width, 100_000, "uniform", dtype))
+    for job, per_segment, width in itertools.product(REDUCING, [1, 4, 1000], [1, 16]):
+        cells.append(Cell(job, width, 1_000_000, "uniform", per_segment=per_segment))
     return cells
 
 
 def job_for(cell: Cell) -> Job:
-    rng, size = np.random.default_rng(0), cell.count // UPDATES_PER_SEGMENT
+    rng, size = np.random.default_rng(0), cell.count // cell.per_segment
     row = (cell.width,) if cell.width > 1 else ()
     shape = (cell.count, *row) if cell.job == "gather_elements" else (cell.count,)
     if cell.pattern == "hubs":
@@ -179,12 +182,12 @@ def main(match: str, full: bool, chart: Path | None) -> None:
     torch.set_num_threads(THREADS)
     strew.set_num_threads(THREADS)
     leads = {}
-    display.say(f"{'cell':44}{'Strew, ms':>10}{'peer, ms':>10}{'lead':>8}{'vs copy':>9}  peer")
+    display.say(f"{'cell':56}{'Strew, ms':>10}{'peer, ms':>10}{'lead':>8}{'vs copy':>9}  peer")
     for cell in (cell for cell in grid(full) if re.search(match, str(cell))):
         mine, peer, theirs, copy = measure(cell)
         leads[cell] = theirs / mine
         times = f"{1000 * mine:10.3f}{1000 * theirs:10.3f}{leads[cell]:7.2f}x{copy / mine:8.2f}x"
-        display.say(f"{cell!s:44}{times}  {peer}")
+        display.say(f"{cell!s:56}{times}  {peer}")
     summarize(leads)
     if chart:
         draw(leads, chart)

@@ -1,5 +1,6 @@
 """`strew.torch.export` beside `torch.onnx.export`: time to export, and speed in ONNX Runtime."""
 
+import gc
 import logging
 import re
 import time
@@ -121,7 +122,8 @@ def measure(function, args) -> list[str]:
     shapes = (tuple({0: torch.export.Dim.AUTO} for _ in args),)
     exporters = {"stock": torch.onnx.export, "Strew": partial(strew.torch.export, verify=False)}
     runs, exporting, fault = {}, {name: [] for name in exporters}, None
-    for name, export in [*exporters.items()] * 2:
+    for name, export in [*exporters.items()] * 3:
+        gc.collect()  # or a full collection, which takes as long as an export, hits either side
         start = time.perf_counter()
         try:
             model = export(module, args, dynamic_shapes=shapes, verbose=False).model_proto

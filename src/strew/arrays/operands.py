@@ -88,9 +88,12 @@ def addressable(array: Array, name: str) -> Array:
     is_number = dtype.kind in "biufc" or not dtypes.is_native(dtype)
     if not is_number or dtype.char in "gG":
         raise DTypeError(f"{name} must hold booleans or numbers of up to 64 bits, got {dtype}")
-    if dtype.isnative and not any(stride % dtype.itemsize for stride in array.strides):
-        return array
-    return array.astype(dtype.newbyteorder("="), order="C")
+    return array if is_addressable(array) else array.astype(dtype.newbyteorder("="), order="C")
+
+
+def is_addressable(array: Array) -> bool:
+    is_whole = array.flags.forc or not any(stride % array.itemsize for stride in array.strides)
+    return is_whole and array.dtype.isnative
 
 
 def as_array(tensor: Tensor, name: str = "a tensor") -> Array:

@@ -27,32 +27,35 @@ def scatter(
         if type(value) is not np.ndarray:
             value = operands.converted(value, name, [*arrays.values()], "replace" in options)
         arrays[name] = value
-    data, target = arrays["data"], _writable(out, arrays["data"])
-    if operands.addressable(target, "out") is not target:
+    data, is_data = arrays["data"], tensors["data"] is out
+    target = _writable(out, data, is_data)
+    if not operands.is_addressable(target):
         target[...] = call(lowering, options, numbers, arrays)
         return out
-    in_place = tensors["data"] is out or _is_same_view(data, target)
+    in_place = is_data or _is_same_view(data, target)
     for name, array in arrays.items():
         if not (in_place and name == "data") and np.may_share_memory(array, target):
             arrays[name] = _copy(array)
-    call(lowering, options, numbers, {**arrays, "out": target}, in_place)
+    arrays["out"] = target
+    call(lowering, options, numbers, arrays, in_place)
     if target is not out and operands.is_torch(out):
         sys.modules["torch"].autograd.graph.increment_version(out)
     return out
 
 
-def _writable(out: Tensor, data: Array) -> Array:
+def _writable(out: Tensor, data: Array, is_data: bool) -> Array:
     if not isinstance(out, np.ndarray) and not operands.is_torch(out):
         raise DTypeError(f"out must be an array or a tensor, got {type(out).__name__}")
-    target = out if type(out) is np.ndarray else operands.as_array(out, "out")
+    target = data if is_data else out if type(out) is np.ndarray else operands.as_array(out, "out")
     if target.dtype != data.dtype:
         raise DTypeError(f"out must be {data.dtype}, as data is, got {target.dtype}")
     if target.shape != data.shape:
         raise InputError(f"out must have data's shape {list(data.shape)}, got {list(target.shape)}")
     is_lazy = not isinstance(out, np.ndarray) and (out.is_conj() or out.is_neg())
-    if not target.flags.writeable or is_lazy:
+    flags = target.flags
+    if not flags.writeable or is_lazy:
         raise InputError("out must be writable, got a read-only array or a lazy view")
-    if not target.flags.forc and _overlaps_itself(target):
+    if not flags.forc and _overlaps_itself(target):
         raise InputError(f"out must not overlap itself, got the strides {list(target.strides)}")
     return target
 

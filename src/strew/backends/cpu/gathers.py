@@ -18,7 +18,11 @@ def gather_runner(gather: Gather, spare: frozenset[Buffer], machine: Machine) ->
         return _Vector(out, elements)
     position = algebra.flatten(gather.domain, out.shape)
     reads = find(Op.LOAD, gather.value)
-    for donor in loaded(gather.value) if not gather.value.has(Op.CHECKED) else ():
+    # What explains a bad index must outlive the kernel.
+    indices = loaded(
+        *find(Op.CHECKED, gather.value), *(case.args[0] for case in find(Op.CASE, gather.value))
+    )
+    for donor in (source for source in loaded(gather.value) if source not in indices):
         own = [read for read in reads if read.payload is donor]
         aligned = all(algebra.flatten(read.args, donor.shape) is position for read in own)
         fits = donor.dtype == out.dtype and product(*donor.shape) is product(*out.shape)

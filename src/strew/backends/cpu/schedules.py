@@ -112,11 +112,15 @@ class ScatterRunner:
             return self._finished(made(chunked.Compacted, self._donor).bind(sizes), sizes)
         row_bytes = width * scatter.out.dtype.itemsize
         steps = updates * -(-row_bytes // _LINE_BYTES) if self._has_rows else points
+        is_part_line = width > 1 and row_bytes < _LINE_BYTES
+        if is_part_line or not self._is_single_step or scatter.value.op is not Op.LOAD:
+            steps *= 2
         if self._is_injective or steps < TINY or not size:
             return directly()
         is_dense = self._has_rows and is_whole and rows <= updates * _MAX_ROWS_PER_UPDATE
         repeats = points // size
-        large = min(_MAX_LARGE_CHUNKS, 2 * steps // TINY, repeats // _UPDATES_PER_LARGE_COPY)
+        large = repeats // _UPDATES_PER_LARGE_COPY
+        large = min(_MAX_LARGE_CHUNKS, 2 * steps // TINY, large + (large == 1))
         is_wide, is_serial = row_bytes >= _LINE_BYTES, not direct.has_parallel_loop(scatter)
         if scatter.reduce.combine is None:
             chunks = min(large, 2 * updates // TINY, self._machine.pool.threads)
