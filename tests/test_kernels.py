@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import strew
 from strew.backends.cpu import actions, arithmetic, codegen, jit, kernel
 from strew.backends.cpu.compiler import Compiler
+from strew.backends.cpu.threads import pool
 from strew.ir import algebra, dtypes, facts, interpreter, printer
 from strew.ir.expr import Buffer, Op
 from strew.ir.statements import Gather
@@ -17,7 +18,7 @@ from strew.ir.statements import Gather
 
 def compiled(statement, env, threads=1):
     env = dict(env)
-    actions.perform(Compiler(threads).compile(statement).bind(env), env)
+    actions.perform(Compiler(pool(threads)).compile(statement).bind(env), env)
     return env[statement.out]
 
 

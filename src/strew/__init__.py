@@ -20,6 +20,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if TYPE_CHECKING:
     from strew import backend
     from strew import torch as torch
+    from strew import torch_scatter as torch_scatter
     from strew.arrays.calls import get_num_threads, release_memory, set_num_threads
     from strew.arrays.elements import gather_elements, gather_nd, scatter_elements, scatter_nd, take
     from strew.arrays.prepared import Prepared, prepare
@@ -56,7 +57,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that importing Strew costs nothing.
-_SUBMODULES = ("backend", "torch")
+_SUBMODULES = ("backend", "torch", "torch_scatter")
 _MEMBERS = {
     "arrays.calls": "get_num_threads release_memory set_num_threads",
     "arrays.elements": "gather_elements gather_nd scatter_elements scatter_nd take",

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -47,19 +48,31 @@ def release_memory() -> None:
 
 
 def call(
+    lowering: Lowering, options: tuple[Any, ...], numbers: tuple[int, ...], given: dict[str, Any]
+) -> Any:
+    """The result is of the first argument's kind."""
+    if operands.is_watched(given.values()):
+        from strew.arrays import operators  # it imports PyTorch
+
+        results = operators.call(lowering.__name__, options, numbers, given)
+        return results[0] if len(results) == 1 else tuple(results)
+    return run(lowering, options, numbers, given)
+
+
+def run(
     lowering: Lowering,
     options: tuple[Any, ...],
     numbers: tuple[int, ...],
     given: dict[str, Any],
     in_place: bool = False,
 ) -> Any:
-    """The result is of the first argument's kind. It is written to "out", if that is given."""
-    key, wrap = [lowering, options, numbers, in_place], None
+    """Unseen by PyTorch. The result is written to "out", if that is given."""
+    key, wrap = [lowering, options, numbers, in_place, False], None
     arrays: list[Array] = []
     for name, array in given.items():
         if type(array) is not ndarray:
             if not arrays and operands.is_torch(array):
-                wrap = operands.as_tensor
+                wrap, key[4] = operands.as_tensor, True
             array = operands.converted(array, name, arrays, "replace" in options)
         arrays.append(array)
         key += name, array.dtype, array.shape, array.strides
@@ -76,16 +89,25 @@ def call(
             env.update(zip(recent.plan.buffers, named.values(), strict=True))
             results = recent.plan.run(env)
     assert recent is not None
-    if recent.plan.is_single:
+    if len(recent.plan.results) == 1:
         return wrap(results[0]) if wrap else results[0]
-    return [wrap(result) if wrap else result for result in results[: len(recent.plan.results)]]
+    own = results[: len(recent.plan.results)]
+    return tuple(map(wrap, own) if wrap else own)
+
+
+def pool_for(is_torch: bool) -> threads.Pool:
+    """Tensors are worked on by PyTorch's own threads, unless ours were set to another number."""
+    count = threads.default_count()
+    if is_torch and (not threads.is_chosen() or count == sys.modules["torch"].get_num_threads()):
+        return threads.pool(count, operands.torch_openmp())
+    return threads.pool(count)
 
 
 def _first(key: tuple[Any, ...], arrays: dict[str, Array]) -> _Recent:
     """Replaces those of the arrays that kernels cannot read."""
-    lowering, options, numbers, in_place = key[:4]
+    lowering, options, numbers, in_place, is_torch = key[:5]
     usable = {name: operands.addressable(array, name) for name, array in arrays.items()}
-    plan = _plan(lowering, options, numbers, usable, in_place)
+    plan = _plan(lowering, options, numbers, usable, in_place, pool_for(is_torch))
     recent = _Recent(plan, plan.symbols(numbers, list(usable.values())))
     if all(map(operator.is_, arrays.values(), usable.values())):
         if len(_recent) >= _MAX_RECENT:
@@ -109,13 +131,15 @@ def _plan(
     numbers: tuple[int, ...],
     arrays: dict[str, Array],
     in_place: bool,
+    pool: threads.Pool,
 ) -> Plan:
     label = lowering.__name__
+    is_long = any(extent >= 2**31 for array in arrays.values() for extent in array.shape)
 
     def planned(is_exact: bool) -> Plan:
         layouts = tuple((name, Layout.of(array, is_exact)) for name, array in arrays.items())
-        signature = Signature(label, lowering, options, len(numbers), layouts, in_place)
-        return plan_for(signature, threads.default_count())
+        signature = Signature(label, lowering, options, len(numbers), layouts, in_place, is_long)
+        return plan_for(signature, pool)
 
     try:
         return planned(is_exact=False)

@@ -1,9 +1,10 @@
 """Turns what callers pass into arrays. PyTorch is touched only if it is already imported."""
 
+import ctypes
 import functools
 import operator
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,43 @@ Tensor = Any
 
 
 # The arguments that hold elements for the first argument. All others are indices.
-_VALUES = frozenset(["updates", "values", "weight"])
+VALUES = frozenset(["updates", "values", "weight"])
 
 
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_watched(values: Iterable[Any]) -> bool:
+    """Whether PyTorch must see a call on these: to record it, or for its gradient."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    if torch.compiler.is_dynamo_compiling() or is_recording(torch):
+        return any(map(is_torch, values))
+    for value in values:
+        if isinstance(value, torch.Tensor) and (
+            value.requires_grad or type(value) is not torch.Tensor
+        ):
+            return True
+    return False
+
+
+def is_recording(torch: Any) -> bool:
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+@functools.cache
+def torch_openmp() -> ctypes.CDLL | None:
+    """The OpenMP library that PyTorch's operators run on, if they do."""
+    torch = sys.modules["torch"]
+    library = ctypes.CDLL(torch._C.__file__)  # a search here covers all that it loaded
+    return library if hasattr(library, "GOMP_parallel") else None
 
 
 def converted(value: Any, name: str, earlier: Sequence[Array], assigns: bool = False) -> Array:
@@ -33,7 +65,7 @@ def converted(value: Any, name: str, earlier: Sequence[Array], assigns: bool = F
     except (AttributeError, RuntimeError, TypeError):
         if not earlier or hasattr(value, "dtype"):
             return as_array(value, name)
-        if name in _VALUES:
+        if name in VALUES:
             return _numbers(value, name, earlier[0].dtype, assigns)
         return as_array(index(value, name), name)
     return array
@@ -63,12 +95,14 @@ def _numbers(value: object, name: str, dtype: DType, assigns: bool) -> Array:
 
 
 @functools.cache
-def _named(torch_dtype: Hashable) -> DType:
+def dtype_of(torch_dtype: Hashable) -> DType:
     dtype: DType = np.dtype(str(torch_dtype).removeprefix("torch."))  # ml_dtypes uses these names
     return dtype
 
 
 def integer(value: Any, name: str) -> int:
+    if type(value).__name__ == "SymInt":  # a traced size stays symbolic
+        return value  # type: ignore[no-any-return]
     try:
         return operator.index(value)
     except TypeError:
@@ -77,7 +111,7 @@ def integer(value: Any, name: str) -> int:
 
 def extent(value: Any, name: str) -> int:
     number = value if type(value) is int else integer(value, name)
-    if not 0 <= number <= bounds.MAX_EXTENT:
+    if type(number) is int and not 0 <= number <= bounds.MAX_EXTENT:
         raise InputError(f"{name} must be from 0 to 2**48, got {number}")
     return number
 
@@ -104,7 +138,7 @@ def as_array(tensor: Tensor, name: str = "a tensor") -> Array:
     if not tensor.is_cpu or tensor.layout != torch.strided:
         found = f"{tensor.layout} on {tensor.device}"
         raise InputError(f"{name} must be a dense tensor on the CPU, got {found}")
-    dtype = _named(tensor.dtype)
+    dtype = dtype_of(tensor.dtype)
     if not dtypes.is_native(dtype):
         tensor = tensor.detach().view(getattr(torch, f"int{8 * dtype.itemsize}"))
     array: Array = tensor.numpy(force=True).view(dtype)

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from strew.backends.cpu.compiler import Compiler
 from strew.backends.cpu.memory import Memory
+from strew.backends.cpu.threads import Pool
 from strew.ir.composer import Composer
 from strew.ir.dtypes import INT64, Array, DType
 from strew.ir.expr import ZERO, Buffer, Expr, Op, const, node
@@ -44,14 +45,18 @@ class Signature(NamedTuple):
     numbers: int
     layouts: tuple[tuple[str, Layout], ...]  # "out", if there, is last
     in_place: bool = False  # "out" is the first array
+    has_long_axes: bool = False
 
 
-class Plan:
-    def __init__(self, signature: Signature, threads: int) -> None:
-        program, layouts = Program(), dict(signature.layouts)
+class Traced:
+    """The program of a signature."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.program = program = Program()
+        program.has_long_axes = signature.has_long_axes
         given = program.buffer("numbers", INT64, [None])
         self._numbers = [_item(given, k) for k in range(signature.numbers)]
-        named = {name: _buffer(program, name, layout) for name, layout in layouts.items()}
+        named = {name: _buffer(program, name, layout) for name, layout in signature.layouts}
         self._arrays = list(named.values())
         out = named.pop("out", None)
         compose = Composer(program, signature.label)
@@ -61,9 +66,6 @@ class Plan:
         program.inputs, program.outputs = list(self.buffers), list(self.results)
         if out is not None:
             self._write_to(out, program)
-        donated = frozenset(self.buffers[: signature.in_place])
-        self.is_single = isinstance(results, Buffer)
-        self.run = Routine(program, Compiler(threads, memory), donated)
 
     def _write_to(self, out: Buffer, program: Program) -> None:
         """Every index is checked first, so that a bad one leaves `out` as it was."""
@@ -76,15 +78,29 @@ class Plan:
         result.strides = out.strides
         self.buffers.append(result)
 
-    def symbols(self, numbers: Sequence[int], arrays: Sequence[Array]) -> Env:
+    def extents(self, numbers: Sequence[int], arrays: Sequence[Any]) -> Env:
         env: Env = dict(zip(self._numbers, numbers, strict=True))
         for buffer, array in zip(self._arrays, arrays, strict=True):
-            steps = (stride // array.itemsize for stride in array.strides)
-            env.update(zip(buffer.shape, array.shape, strict=True))
-            env.update(zip(buffer.strides or (), steps, strict=False))
-        return {symbol: value for symbol, value in env.items() if symbol.op is not Op.CONST}
+            pairs = zip(buffer.shape, array.shape, strict=True)
+            env.update(pair for pair in pairs if pair[0].op is not Op.CONST)
+        return env
+
+    def symbols(self, numbers: Sequence[int], arrays: Sequence[Array]) -> Env:
+        env = self.extents(numbers, arrays)
+        for buffer, array in zip(self._arrays, arrays, strict=True):
+            pairs = zip(buffer.strides or (), array.strides, strict=False)
+            env.update((step, size // array.itemsize) for step, size in pairs if step is not ZERO)
+        return env
 
 
+class Plan(Traced):
+    def __init__(self, signature: Signature, pool: Pool) -> None:
+        super().__init__(signature)
+        donated = frozenset(self.buffers[: signature.in_place])
+        self.run = Routine(self.program, Compiler(pool, memory), donated)
+
+
+traced_for = functools.lru_cache(_MAX_PLANS)(Traced)
 plan_for = functools.lru_cache(_MAX_PLANS)(Plan)
 
 

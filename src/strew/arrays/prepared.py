@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strew.arrays import operands, plans
-from strew.arrays.calls import call
+from strew.arrays.calls import run
 from strew.arrays.operands import Tensor
 from strew.backends.cpu import sorting, threads
 from strew.backends.cpu.kernel import Machine
@@ -39,13 +39,15 @@ def prepare(
     ids = operands.as_array(operands.index(ids, "ids"), "ids")
     size = size_of(ids) if size is None else operands.extent(size, "size")
     dtype = np.dtype("int32" if max(size, ids.size) < 2**31 - 2**16 else "int64")
-    keys = call(segments.prepare, (dtype.name,), (size,), {"ids": ids})
+    keys = run(segments.prepare, (dtype.name,), (size,), {"ids": ids})
     with forking.gate:
         machine = Machine(threads.pool(threads.default_count()), plans.memory)
         starts, order = sorting.Sorter(len(keys), size, dtype, machine)(keys)
     known = {"ids": keys, "starts": starts} | ({} if order is None else {"order": order})
     if source is None and weight is not None:
         raise InputError("weight belongs to a graph, and so needs source too")
+    if getattr(weight, "requires_grad", False):
+        raise InputError("a weight that needs a gradient must be given to propagate, not prepare")
     edges = (
         {}
         if source is None
@@ -71,12 +73,17 @@ def _sorted(given: Tensor, name: str, known: dict[str, Array]) -> Array:
         array = short
     if "order" not in known:
         return array.copy()
-    result: Array = call(elements.take, (0,), (), {"data": array, "indices": known["order"]})
+    result: Array = run(elements.take, (0,), (), {"data": array, "indices": known["order"]})
     return result
 
 
 def size_of(ids: Tensor) -> int:
     """One more than the highest id."""
+    if operands.is_torch(ids) and operands.is_watched([ids]):
+        from strew.arrays import operators
+
+        size: int = operators.size_of(ids)
+        return size
     array = operands.as_array(ids, "ids")
     if not array.size or array.dtype.kind not in "iu":  # the lowering refuses another type
         return 0

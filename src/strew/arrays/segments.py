@@ -6,8 +6,6 @@ from strew.arrays.prepared import Prepared, size_of
 from strew.errors import InputError
 from strew.frontends.numpy import segments as lowerings
 
-_ARGS = ("argmin", "argmax")
-
 
 def segment_reduce(
     values: Tensor,
@@ -24,8 +22,7 @@ def segment_reduce(
     """
     tensors = {"values": values}
     size = _add_segments(tensors, ids, offsets, size)
-    is_long = reduce in _ARGS and max(operand(values, "values").shape, default=0) >= 2**31
-    return call(lowerings.segment_reduce, (reduce, axis, is_long), (size,), tensors)
+    return call(lowerings.segment_reduce, (reduce, axis), (size,), tensors)
 
 
 def segment_softmax(

@@ -1,5 +1,6 @@
 """`strew.at(x)[key]`: NumPy's indexing, with updates that accumulate."""
 
+import operator
 from typing import Any
 
 from strew.arrays import operands
@@ -36,7 +37,7 @@ class Selection:
             if item is None or item is ...:
                 form.append(item and "...")
             elif isinstance(item, slice):
-                step = 1 if item.step is None else _bound(item.step)
+                step = 1 if item.step is None else operator.index(_bound(item.step))
                 if not step:
                     raise InputError("a slice's step must not be 0")
                 form.append((item.start is not None, item.stop is not None, step))
@@ -82,4 +83,5 @@ class Selection:
 
 def _bound(number: object) -> int:
     """Beyond any extent, all bounds and steps are alike."""
-    return max(-MAX_EXTENT, min(operands.integer(number, "a slice's bound"), MAX_EXTENT))
+    bound = operands.integer(number, "a slice's bound")
+    return max(-MAX_EXTENT, min(bound, MAX_EXTENT)) if type(bound) is int else bound

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from strew.arrays import operands
-from strew.arrays.calls import call
+from strew.arrays.calls import call, run
 from strew.arrays.operands import Tensor
 from strew.arrays.plans import Lowering
 from strew.errors import DTypeError, InputError
@@ -22,6 +22,8 @@ def scatter(
 ) -> Tensor:
     if out is None:
         return call(lowering, options, numbers, tensors)
+    if operands.is_watched([out, *tensors.values()]):
+        return _recorded(lowering, options, numbers, tensors, out)
     arrays: dict[str, Array] = {}
     for name, value in tensors.items():
         if type(value) is not np.ndarray:
@@ -30,27 +32,49 @@ def scatter(
     data, is_data = arrays["data"], tensors["data"] is out
     target = _writable(out, data, is_data)
     if not operands.is_addressable(target):
-        target[...] = call(lowering, options, numbers, arrays)
+        target[...] = run(lowering, options, numbers, arrays)
         return out
     in_place = is_data or _is_same_view(data, target)
     for name, array in arrays.items():
         if not (in_place and name == "data") and np.may_share_memory(array, target):
             arrays[name] = _copy(array)
     arrays["out"] = target
-    call(lowering, options, numbers, arrays, in_place)
+    run(lowering, options, numbers, arrays, in_place)
     if target is not out and operands.is_torch(out):
         sys.modules["torch"].autograd.graph.increment_version(out)
     return out
+
+
+def _recorded(
+    lowering: Lowering,
+    options: tuple[Hashable, ...],
+    numbers: tuple[int, ...],
+    tensors: dict[str, Tensor],
+    out: Tensor,
+) -> Tensor:
+    """As a result and a copy, which PyTorch can follow."""
+    if not operands.is_torch(out):
+        raise DTypeError(f"out must be a tensor for PyTorch to follow it, got {type(out).__name__}")
+    if any(reduce in options for reduce in ("prod", "min", "max")):  # their gradients read these
+        tensors = {name: t.clone() if operands.is_torch(t) else t for name, t in tensors.items()}
+    result = call(lowering, options, numbers, tensors)
+    _check_fit(out, result)
+    return out.copy_(result)
+
+
+def _check_fit(out: Tensor, data: Tensor) -> None:
+    if out.dtype != data.dtype:
+        raise DTypeError(f"out must be {data.dtype}, as data is, got {out.dtype}")
+    if out.shape != data.shape:
+        raise InputError(f"out must have data's shape {list(data.shape)}, got {list(out.shape)}")
 
 
 def _writable(out: Tensor, data: Array, is_data: bool) -> Array:
     if not isinstance(out, np.ndarray) and not operands.is_torch(out):
         raise DTypeError(f"out must be an array or a tensor, got {type(out).__name__}")
     target = data if is_data else out if type(out) is np.ndarray else operands.as_array(out, "out")
-    if target.dtype != data.dtype:
-        raise DTypeError(f"out must be {data.dtype}, as data is, got {target.dtype}")
-    if target.shape != data.shape:
-        raise InputError(f"out must have data's shape {list(data.shape)}, got {list(target.shape)}")
+    if not is_data:
+        _check_fit(target, data)
     is_lazy = not isinstance(out, np.ndarray) and (out.is_conj() or out.is_neg())
     flags = target.flags
     if not flags.writeable or is_lazy:

@@ -314,7 +314,13 @@ def _equal(left: Expr, right: Expr) -> Expr | None:
     return _decided(left is right, differs, left, right)
 
 
-_RESULT_TYPES = {Op.LT: BOOL, Op.LE: BOOL, Op.EQ: BOOL, Op.BITS: dtypes.UINT32}
+_RESULT_TYPES = {
+    Op.LT: BOOL,
+    Op.LE: BOOL,
+    Op.EQ: BOOL,
+    Op.BITS: dtypes.UINT32,
+    Op.FLOAT: dtypes.FLOAT32,
+}
 _INTEGER_RULES: dict[Op, Callable[..., Expr | None]] = {
     Op.ADD: total,
     Op.SUB: difference,

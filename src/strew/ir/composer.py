@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from strew.errors import InputError
 from strew.ir import algebra, movement
 from strew.ir.dtypes import INT64
 from strew.ir.expr import ONE, Buffer, Expr, Shape, const, load, loaded, variables
@@ -21,6 +22,17 @@ class Composer:
     def __init__(self, program: Program, label: str, origin: object = None) -> None:
         self.program, self._label, self._origin = program, label, origin
         self._pending: list[Requirement] = []
+        self.standing: list[Requirement] = []  # every statement carries these
+
+    def apart(self) -> "Composer":
+        """For statements that are added to the program later, if at all."""
+        return Composer(self.program.emptied(), self._label, self._origin)
+
+    def labelled(self, label: str) -> "Composer":
+        """For another operator of the same program."""
+        other = Composer(self.program, label, self._origin)
+        other.standing = self.standing
+        return other
 
     def require(self, condition: Expr, message: str, *shown: Expr | Shape) -> None:
         """A condition on dimensions, which the next read or write carries."""
@@ -32,7 +44,7 @@ class Composer:
 
     def _conditions(self, own: Iterable[Requirement]) -> tuple[Requirement, ...]:
         self.require_all(own)
-        requires, self._pending = tuple(self._pending), []
+        requires, self._pending = (*self._pending, *self.standing), []
         return requires
 
     def read(self, read: Read, name: str = "out") -> Buffer:
@@ -57,6 +69,17 @@ class Composer:
         return self.tabulate(
             first.shape, lambda *p: compute(*(load(source, p) for source in (first, *others)))
         )
+
+    def conform(self, source: Buffer, shape: Shape) -> Buffer:
+        """With other symbols for its extents. All that follows is conditional on their values."""
+        message = "a tensor has shape {}, expected {}"
+        if source.rank != len(shape):
+            raise InputError(f"a tensor has rank {source.rank}, expected {len(shape)}")
+        if source.shape == shape:
+            return source
+        fits = movement.same_shape(source.shape, shape)
+        self.standing.append(Requirement(fits, message, (source.shape, shape)))
+        return self.read(Read(shape, load(source, variables(shape))), source.name)
 
     def copy(self, source: Buffer) -> Buffer:
         return self.read(Read(source.shape, element(source)), source.name)

@@ -57,6 +57,11 @@ def is_half(dtype: DType) -> bool:
     return dtype in (FLOAT16, BFLOAT16)
 
 
+def computing(dtype: DType) -> DType:
+    """The type that sums and products of these values are kept in."""
+    return FLOAT32 if is_half(dtype) else dtype
+
+
 def limits(dtype: DType) -> tuple[int, int]:
     """The smallest and the largest value of an integer or boolean type."""
     if dtype == BOOL:

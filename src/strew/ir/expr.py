@@ -32,6 +32,7 @@ class Op(enum.IntEnum):
     CASE = enum.auto()  # evaluates only the side that it takes
     CAST = enum.auto()
     BITS = enum.auto()  # a float32, read as a uint32
+    FLOAT = enum.auto()  # the reverse
     ADD = enum.auto()
     SUB = enum.auto()
     MUL = enum.auto()
@@ -51,6 +52,7 @@ class Op(enum.IntEnum):
     NOT = enum.auto()
     # Made by schedules, never by front ends.
     FOLD = enum.auto()  # args: (initial, variable, start, stop, term); payload: the combining Op
+    TOTAL = enum.auto()  # as a FOLD's payload: adds, in an order that suits vectors
     PARAM = enum.auto()  # a kernel's scalar argument; payload: (number, is nonnegative)
     TASK = enum.auto()  # the number of the running piece of a split loop
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from strew.ir import algebra, loops, polynomial
 from strew.ir.dtypes import INT64, DType
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variables
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variable, variables
 from strew.ir.reductions import MAX, REPLACE, SUM
 from strew.ir.statements import Gather, Scatter, Statement
 
@@ -102,6 +102,17 @@ def written_by(scatter: Scatter, position: Expr) -> Expr:
     known.update(update_at(scatter, algebra.maximum(position, ZERO)))
     value = algebra.substitute(scatter.value, known)
     return algebra.where(algebra.less_equal(ZERO, position), value, scatter.base)
+
+
+def as_folds(scatter: Scatter) -> Gather:
+    """A dense sum, as a loop over its result."""
+    kept, dtype = scatter.out.rank, scatter.out.dtype
+    inner = {var: variable(-1 - k, var.extent) for k, var in enumerate(scatter.domain[kept:])}
+    (accumulator,) = scatter.reduce.accumulators(dtype)
+    value, op = accumulator.lift(algebra.substitute(scatter.value, inner)), Op.TOTAL
+    for var in reversed(inner.values()):
+        value, op = algebra.fold(op, const(0, value.dtype), var, ZERO, var.extent, value), Op.ADD
+    return Gather(scatter.out, algebra.cast(value, dtype))
 
 
 def followed_by(gather: Gather, epilogue: Gather | None) -> Gather:

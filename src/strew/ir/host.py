@@ -1,6 +1,6 @@
 """Turns expressions over dimensions into Python functions, to be run before a loop starts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from strew.errors import StrewError, at_node
@@ -36,8 +36,13 @@ def is_computable(expr: Expr) -> bool:
     return expr.is_invariant and all(dtypes.is_exact(part.dtype) for part in walk(expr))
 
 
-def evaluator(exprs: Sequence[Expr]) -> Callable[[Env], tuple[int, ...]]:
-    """A function that gives the expressions' values. Its source holds numbers, never names."""
+def evaluator(
+    exprs: Sequence[Expr], functions: Mapping[Op, Callable[..., Any]] = {}
+) -> Callable[[Env], tuple[int, ...]]:
+    """A function that gives the expressions' values. Its source holds numbers, never names.
+
+    `functions` replace Python's operators, for numbers that are symbolic themselves.
+    """
     scope: dict[str, Any] = {"wrap": dtypes.wrap_integer}
     names: dict[Expr, str] = {}
     lines = ["def evaluate(env):"]
@@ -47,6 +52,9 @@ def evaluator(exprs: Sequence[Expr]) -> Callable[[Env], tuple[int, ...]]:
             continue
         if part.op in (Op.DIM, Op.ITEM):
             scope[f"k{number}"], text = part, f"env[k{number}]"
+        elif part.op in functions:
+            scope[f"k{number}"] = functions[part.op]
+            text = f"k{number}({', '.join(names[arg] for arg in part.args)})"
         else:
             text = _source(part, [names[arg] for arg in part.args])
             if part.dtype == dtypes.BOOL:

@@ -9,8 +9,8 @@ from strew.ir.algebra import checked
 from strew.ir.expr import Buffer, Expr, Op, Shape, const, load, variables
 from strew.ir.facts import element
 from strew.ir.movement import Read, normalize_axis, same_shape
-from strew.ir.reductions import REPLACE, Reduction
-from strew.ir.statements import Requirement
+from strew.ir.reductions import DENSE_SUM, REPLACE, Reduction
+from strew.ir.statements import Requirement, Scatter
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class Write:
     reduce: Reduction = REPLACE
     requires: tuple[Requirement, ...] = ()
     include_self: bool = True
+
+    @staticmethod
+    def of(scatter: Scatter) -> "Write":
+        parts = scatter.base, scatter.domain, scatter.coords, scatter.value, scatter.reduce
+        return Write(scatter.out.shape, *parts)
 
     def requiring(self, requires: Iterable[Requirement]) -> "Write":
         return replace(self, requires=tuple(dict.fromkeys([*self.requires, *requires])))
@@ -71,6 +76,12 @@ def write(data: Buffer, selection: Selection, updates: Buffer, reduce: Reduction
     )
     value = load(updates, variables(selection.shape))
     return assign(data, selection, value, reduce).requiring([fits])
+
+
+def summed(domain: Shape, kept: int, value: Expr) -> Write:
+    """The sum over all but the first `kept` loops."""
+    shape = tuple(var.extent for var in domain[:kept])
+    return Write(shape, const(0, value.dtype), domain, domain[:kept], value, DENSE_SUM)
 
 
 def along_axis(data: Buffer, indices: Buffer, axis: int) -> Selection:

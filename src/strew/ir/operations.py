@@ -24,6 +24,7 @@ def _broadcast(*extents: Array) -> Any:
 # On bool, ADD and MAX are "or", and MUL and MIN are "and". An integer divided by zero is zero.
 FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.BITS: lambda value: value.view(dtypes.UINT32),
+    Op.FLOAT: lambda value: value.view(dtypes.FLOAT32),
     Op.ADD: np.add,
     Op.SUB: np.subtract,
     Op.MUL: np.multiply,

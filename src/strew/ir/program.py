@@ -51,6 +51,10 @@ class Program:
         self.producers: dict[Value, Statement] = {}
         # Weights stay where they are until something asks for their values.
         self.constants: dict[Value, Callable[[], Array]] = {}
+        # For a result with a cheaper gradient than that of its parts: from its own gradient, a
+        # domain, a value that it was made from, and that value's slope.
+        self.shortcuts: dict[Buffer, Callable[[Buffer], tuple[Shape, Expr, Expr]]] = {}
+        self.has_long_axes = True  # a position along one may need 64 bits
         self._opened: dict[Buffer, Constant] = {}
         self._known: dict[tuple[object, ...], Buffer] = {}
         self._masks: dict[tuple[object, Shape, Expr], Buffer] = {}
@@ -61,6 +65,7 @@ class Program:
         fresh = Program(self.is_for_graph)
         fresh.inputs, fresh.outputs, fresh.constants = self.inputs, self.outputs, self.constants
         fresh._opened, fresh._serials = self._opened, self._serials
+        fresh.has_long_axes = self.has_long_axes
         return fresh
 
     def buffer(self, name: str, dtype: DType, shape: Iterable[Expr | None]) -> Buffer:

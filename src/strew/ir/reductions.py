@@ -1,7 +1,7 @@
 """The reductions. Every back end builds its loops from the entries here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,6 +47,7 @@ class Reduction:
     combine: Op | None  # None: the last update wins
     kinds: tuple[Kind, ...]
     averages: bool = False
+    is_dense: bool = False  # of trailing loops alone, in any fixed order
 
     def accumulators(self, dtype: DType) -> list[Accumulator]:
         """What to keep for each output element while values of `dtype` arrive."""
@@ -104,6 +105,7 @@ PROD = Reduction("prod", "*=", Op.MUL, (*_ORDERED, "complex"))
 MEAN = Reduction("mean", "mean=", Op.ADD, (*_ORDERED, "complex"), averages=True)
 MIN = Reduction("min", "min=", Op.MIN, _ORDERED)
 MAX = Reduction("max", "max=", Op.MAX, _ORDERED)
+DENSE_SUM = replace(SUM, is_dense=True)
 
 
 def combining(op: Op) -> Reduction:

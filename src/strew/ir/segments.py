@@ -1,9 +1,11 @@
 """Reductions over segments, which are given by an id for each value or by their offsets."""
 
+import functools
 import math
+from collections.abc import Callable
 
 from strew.errors import DTypeError
-from strew.ir import algebra, dtypes, indexing
+from strew.ir import algebra, dtypes, facts, indexing
 from strew.ir.algebra import cast
 from strew.ir.composer import Composer
 from strew.ir.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64
@@ -13,6 +15,7 @@ from strew.ir.indexing import Write
 from strew.ir.movement import Read
 from strew.ir.polynomial import difference, total
 from strew.ir.reductions import MAX, MIN, PROD, REPLACE, SUM, Reduction
+from strew.ir.statements import Scatter
 
 
 def ranks(compose: Composer, offsets: Buffer, length: Expr) -> Buffer:
@@ -40,12 +43,13 @@ def ids_from_offsets(compose: Composer, offsets: Buffer, length: Expr) -> Buffer
 class Segments:
     """Sends each element of a tensor of this shape to one of `size` places along an axis.
 
-    `ids` is a vector along that axis, or has an id for each element.
+    `ids` is a vector along that axis, or has the leading axes of the shape.
     """
 
     def __init__(self, compose: Composer, shape: Shape, axis: int, ids: Buffer, size: Expr) -> None:
         self._compose, self.domain, self._axis = compose, variables(shape), axis
-        index = load(ids, [self.domain[axis]] if ids.rank == 1 else self.domain)
+        self._full = shape
+        index = load(ids, [self.domain[axis]] if ids.rank == 1 else self.domain[: ids.rank])
         index = cast(index, INT64) if ids.groups else algebra.checked(index, size)
         self._coords = (*self.domain[:axis], index, *self.domain[axis + 1 :])
         self._shape = (*shape[:axis], size, *shape[axis + 1 :])
@@ -64,83 +68,147 @@ class Segments:
         empty = const(int(how is PROD), value.dtype)
         return self.onto(empty, value, how, include_self=how in (SUM, PROD, REPLACE))
 
+    def counts(self) -> Expr:
+        """The number of values in each segment, over the variables of a result."""
+        out = Buffer("out", INT64, self._shape)
+        counter, place = facts.counter_of(Scatter(out, ZERO, self.domain, self._coords, ONE, SUM))
+        return load(self._compose.write(Write.of(counter)), place)
+
     def extreme(self, value: Expr, how: Reduction) -> Buffer:
         """For where the result of an empty segment does not matter, so nothing is counted."""
         indexing.check_reduction(how, value.dtype)
         return self.onto(how.accumulators(value.dtype)[0].identity, value, how)
 
-    def winners(self, value: Expr, how: Reduction, none: Expr, is_long: bool) -> Buffer:
-        """The first position of each segment's best value, or `none`. A NaN beats all.
+    def winners(self, value: Expr, how: Reduction, none: Expr) -> tuple[Buffer, Buffer]:
+        """Each segment's best value, or 0, and its first position, or `none`. A NaN beats all.
 
-        With `is_long`, positions need 64 bits.
+        The gradient goes to that position alone.
         """
         indexing.check_reduction(how, value.dtype)
-        position, has_bits = self.domain[self._axis], not self._compose.program.is_for_graph
-        count = position.extent
-        if (
-            has_bits
-            and not is_long
-            and dtypes.kind(value.dtype) == "float"
-            and value.dtype.itemsize <= 4
-        ):
-            return self._packed_winners(cast(value, FLOAT32), how, none)
-        wins = algebra.equal(value, self.own(self.extreme(value, how)))
+        program, position = self._compose.program, self.domain[self._axis]
+        is_short = dtypes.kind(value.dtype) == "float" and value.dtype.itemsize <= 4
+        can_pack = is_short and not (program.is_for_graph or program.has_long_axes)
+        best, found = (self._packed_winners if can_pack else self._plain_winners)(value, how)
+        is_found, zero = algebra.less(found, position.extent), const(0, value.dtype)
+        values = self._compose.read(Read(self._shape, algebra.where(is_found, best, zero)))
+        positions = self._compose.read(Read(self._shape, algebra.where(is_found, found, none)))
+
+        def slope(gradient: Buffer) -> Expr:
+            return algebra.where(
+                algebra.equal(self.own(positions), position), self.own(gradient), zero
+            )
+
+        return self.with_slope(values, value, slope), positions
+
+    def _plain_winners(self, value: Expr, how: Reduction) -> tuple[Expr, Expr]:
+        position, best = self.domain[self._axis], self.extreme(value, how)
+        wins = algebra.equal(value, self.own(best))
         if dtypes.kind(value.dtype) == "float":
             wins = algebra.maximum(wins, algebra.negate(algebra.equal(value, value)))
-        dtype = INT64 if is_long else INT32
-        last = cast(count, dtype)
+        dtype = INT64 if self._compose.program.has_long_axes else INT32
+        last = cast(position.extent, dtype)
         found = self.onto(last, algebra.where(wins, cast(position, dtype), last), MIN)
-        return self._compose.map(lambda k: _found_or(cast(k, INT64), count, none), found)
+        return element(best), cast(element(found), INT64)
 
-    def _packed_winners(self, value: Expr, how: Reduction, none: Expr) -> Buffer:
+    def _packed_winners(self, value: Expr, how: Reduction) -> tuple[Expr, Expr]:
         """In one pass: the maximum of words that hold a value's rank, and then its position."""
-        position = self.domain[self._axis]
-        count, sign = position.extent, const(2**31, UINT32)
-        bits = algebra.apply(Op.BITS, value if how is MAX else algebra.apply(Op.NEG, value))
-        rank = algebra.where(
-            algebra.less(bits, sign), algebra.add(bits, sign), algebra.apply(Op.NEG, bits)
-        )
-        rank = algebra.where(algebra.equal(value, value), rank, const(-1, UINT32))
-        high = algebra.mul(cast(rank, UINT64), const(2**32, UINT64))
-        words = self.extreme(algebra.add(high, cast(difference(count, position), UINT64)), MAX)
+        position, sign, shift = self.domain[self._axis], const(2**31, UINT32), const(2**32, UINT64)
 
-        def unpacked(word: Expr) -> Expr:
-            found = difference(count, cast(cast(word, UINT32), INT64))
-            return _found_or(found, count, none)
+        def upward(number: Expr) -> Expr:
+            return number if how is MAX else algebra.apply(Op.NEG, number)
 
-        return self._compose.map(unpacked, words)
+        def flipped(word: Expr, is_positive: Expr) -> Expr:
+            return algebra.where(is_positive, algebra.add(word, sign), algebra.apply(Op.NEG, word))
 
-    def logsumexp(self, value: Expr) -> Buffer:
-        wide = _widened(value)
+        wide = cast(value, FLOAT32)
+        bits = algebra.apply(Op.BITS, upward(wide))
+        rank = flipped(bits, algebra.less(bits, sign))
+        rank = algebra.where(algebra.equal(wide, wide), rank, const(-1, UINT32))
+        rest = cast(difference(position.extent, position), UINT64)
+        word = element(self.extreme(algebra.add(algebra.mul(cast(rank, UINT64), shift), rest), MAX))
+        rank = cast(algebra.floordiv(word, shift), UINT32)
+        best = upward(algebra.apply(Op.FLOAT, flipped(rank, algebra.less_equal(sign, rank))))
+        return cast(best, value.dtype), difference(position.extent, cast(cast(word, UINT32), INT64))
+
+    def logsumexp(self, value: Expr, empty: float = -math.inf, eps: float = 0) -> Buffer:
+        """`eps` is added to the sum of the powers, of which the highest is 1."""
+        shifts, sums = self._sums(value, eps)
+        result = algebra.add(algebra.apply(Op.LOG, element(sums)), _widened(element(shifts)))
+        if empty != -math.inf:
+            result = algebra.where(
+                algebra.less(ZERO, self.counts()), result, const(empty, result.dtype)
+            )
+        out = self._compose.read(Read(self._shape, cast(result, value.dtype)))
+
+        def slope(gradient: Buffer) -> Expr:
+            share = algebra.mul(_widened(self.own(gradient)), self._power(value, out))
+            return cast(share, value.dtype)
+
+        return self.with_slope(out, value, slope)
+
+    def softmax(self, value: Expr) -> Buffer:
+        power = self._power(value, self.extreme(value, MAX))
+        if power.dtype == value.dtype:  # then the result takes its memory
+            power = element(self._compose.read(Read(self._full, power)))
+        share = algebra.div(power, self.own(self.reduce(power, SUM)))
+        out = self._compose.read(Read(self._full, cast(share, value.dtype)))
+
+        def slope(gradient: Buffer) -> Expr:
+            own, share = _widened(element(gradient)), _widened(element(out))
+            mean = self.own(self.reduce(algebra.mul(own, share), SUM))
+            return cast(algebra.mul(share, algebra.sub(own, mean)), value.dtype)
+
+        return self.with_slope(out, value, slope)
+
+    def log_softmax(self, value: Expr, eps: float = 0) -> Buffer:
+        shifts, sums = self._sums(value, eps)
+        logarithms = self._compose.map(functools.partial(algebra.apply, Op.LOG), sums)
+        result = algebra.sub(self._shifted(value, shifts), self.own(logarithms))
+        out = self._compose.read(Read(self._full, cast(result, value.dtype)))
+
+        def slope(gradient: Buffer) -> Expr:
+            own, share = _widened(element(gradient)), algebra.apply(Op.EXP, _widened(element(out)))
+            spread = algebra.mul(share, self.own(self.reduce(own, SUM)))
+            return cast(algebra.sub(own, spread), value.dtype)
+
+        return self.with_slope(out, value, slope)
+
+    def _sums(self, value: Expr, eps: float) -> tuple[Buffer, Buffer]:
+        """Finite shifts, and the sums of the powers of the shifted values."""
 
         def finite(peak: Expr) -> Expr:
             is_finite = algebra.less(algebra.apply(Op.ABS, peak), const(math.inf, peak.dtype))
             return algebra.where(is_finite, peak, const(0, peak.dtype))
 
-        def finished(total: Expr, shift: Expr) -> Expr:
-            logarithm = algebra.apply(Op.LOG, total)
-            return cast(algebra.add(logarithm, cast(shift, wide.dtype)), value.dtype)
-
         shifts = self._compose.map(finite, self.extreme(value, MAX))
-        return self._compose.map(finished, self.reduce(self._power(value, shifts), SUM), shifts)
+        power, zero = self._power(value, shifts), const(0, dtypes.computing(value.dtype))
+        sums = self.reduce(power, SUM)
+        if const(1 + eps, zero.dtype) is const(1, zero.dtype):
+            return shifts, sums
 
-    def softmax(self, value: Expr) -> Buffer:
-        shape = tuple(var.extent for var in self.domain)
-        power = self._power(value, self.extreme(value, MAX))
-        if power.dtype == value.dtype:  # then the result takes its memory
-            power = element(self._compose.read(Read(shape, power)))
-        share = algebra.div(power, self.own(self.reduce(power, SUM)))
-        return self._compose.read(Read(shape, cast(share, value.dtype)))
+        def raised(total: Expr) -> Expr:
+            return algebra.where(
+                algebra.less(zero, total), algebra.add(total, const(eps, zero.dtype)), total
+            )
+
+        return shifts, self._compose.map(raised, sums)
+
+    def _shifted(self, value: Expr, shifts: Buffer) -> Expr:
+        return algebra.sub(_widened(value), _widened(self.own(shifts)))
 
     def _power(self, value: Expr, shifts: Buffer) -> Expr:
-        return algebra.apply(Op.EXP, algebra.sub(_widened(value), _widened(self.own(shifts))))
+        return algebra.apply(Op.EXP, self._shifted(value, shifts))
 
-
-def _found_or(position: Expr, count: Expr, none: Expr) -> Expr:
-    return algebra.where(algebra.less(position, count), position, none)
+    def with_slope(self, out: Buffer, value: Expr, slope: Callable[[Buffer], Expr]) -> Buffer:
+        self._compose.program.shortcuts[out] = lambda gradient: (
+            self.domain,
+            value,
+            slope(gradient),
+        )
+        return out
 
 
 def _widened(value: Expr) -> Expr:
     if dtypes.kind(value.dtype) != "float":
         raise DTypeError(f"values must be floating point, but are {value.dtype}")
-    return cast(value, dtypes.FLOAT32) if dtypes.is_half(value.dtype) else value
+    return cast(value, dtypes.computing(value.dtype))

@@ -49,6 +49,8 @@ class Fused:
 
     @property
     def reads(self) -> list[Buffer]:
+        if isinstance(self.loop, Scan) and self.out.groups:
+            return [self.out.groups.offsets]
         exprs = [expr for loop in self.loops for expr in loop.expressions]
         found = loaded(*exprs)
         if isinstance(self.loop, Scatter) and any(buffer.groups for buffer in found):

@@ -10,7 +10,9 @@ from typing import Any
 import onnx_ir
 
 from strew.errors import StrewError, at_node
+from strew.frontends.aten.arguments import number
 from strew.frontends.aten.operators import INDEXING
+from strew.frontends.numpy.recipes import Recipe
 from strew.frontends.onnx.call import Call
 from strew.ir.composer import Composer
 from strew.ir.dtypes import DType
@@ -18,6 +20,7 @@ from strew.ir.expr import Buffer, Expr, Op, const, load
 from strew.ir.program import Program
 
 DOMAIN = "strew.aten"
+OWN_PREFIX = "strew::"  # of the array functions
 
 Label = int | str | None  # of an extent. PyTorch has proved extents with one label to be equal.
 
@@ -53,6 +56,11 @@ def _decode(text: str, tensor: Callable[[int, DType, list[Label]], object]) -> A
 
 
 def _lower(compose: Composer, name: str, args: list[Any], kwargs: dict[str, Any]) -> list[Buffer]:
+    if name.startswith(OWN_PREFIX):
+        tensors, numbers, text = args
+        recipe = Recipe.parse(text)
+        named = dict(zip(recipe.names, tensors, strict=True))
+        return list(recipe(compose, *(number(compose, n) for n in numbers), **named))
     try:
         results = INDEXING[name](compose, *args, **kwargs)
     except StrewError as error:

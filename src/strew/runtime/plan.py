@@ -8,6 +8,7 @@ import onnx
 import onnx_ir
 
 from strew.backends.cpu.compiler import Compiler
+from strew.backends.cpu.threads import pool
 from strew.backends.onnx.targets import Target
 from strew.errors import ModelError
 from strew.frontends.onnx import editing
@@ -88,7 +89,7 @@ class Plan:
         self._initial: Env = {value: weights.array(value) for value in held}
 
         last_use = {value: s for s in stages for value in (*s.makes, *s.reads)}
-        compiler = Compiler(threads)
+        compiler = Compiler(pool(threads))
         self._pool = compiler.machine.pool
         self._steps: list[tuple[Step, bool, list[Binding], list[Value]]] = []
         checked: set[Expr] = set()

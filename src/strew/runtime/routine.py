@@ -21,6 +21,7 @@ class Routine:
         partition = fuse(program, can_delegate=lambda _: False)
         kernels = [step for step in partition.steps if isinstance(step, Fused)]
         self._outputs = [partition.resolve(output) for output in program.outputs]
+        self._repeats = [k for k, out in enumerate(self._outputs) if out in self._outputs[:k]]
         made = {fused.out for fused in kernels}
         last_use = {value: fused for fused in kernels for value in (fused.out, *fused.reads)}
         revealed: dict[Value, dict[Expr, Binding]] = defaultdict(dict)
@@ -40,7 +41,7 @@ class Routine:
 
     def replay(self, symbols: Env, inputs: Sequence[Buffer]) -> actions.Replay | None:
         """A faster way to repeat a run that succeeded, if there is one."""
-        if any(bindings for _, bindings, _ in self._steps):
+        if self._repeats or any(bindings for _, bindings, _ in self._steps):
             return None
         bound = (action for step, _, _ in self._steps for action in step.bind(symbols))
         return actions.replay(bound, inputs, self._outputs)
@@ -53,4 +54,7 @@ class Routine:
                 bind(bindings, env)
             for value in dead:
                 del env[value]
-        return [env[output] for output in self._outputs]
+        results = [env[output] for output in self._outputs]
+        for position in self._repeats:
+            results[position] = results[position].copy()
+        return results

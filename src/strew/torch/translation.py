@@ -1,6 +1,7 @@
 """The functions that PyTorch's ONNX exporter calls in the place of its own for indexing."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import onnx_ir
 import torch
 from onnxscript._internal import evaluator
 
+from strew.arrays import operators
 from strew.backends.onnx.targets import export_target
 from strew.frontends.aten.operators import INDEXING
 from strew.rewriting import calls, rewriter
@@ -59,6 +61,8 @@ def deferred(name: str, inputs: list[onnx_ir.Value], text: str) -> Sequence[onnx
 
 
 def overload(name: str) -> Any:
+    if name.startswith(calls.OWN_PREFIX):
+        return getattr(torch.ops.strew, name.removeprefix(calls.OWN_PREFIX)).default
     packet, variant = name.split(".")
     return getattr(getattr(torch.ops.aten, packet), variant)
 
@@ -67,12 +71,13 @@ def _table(translate: Callable[[str, list[onnx_ir.Value], str], Sequence[onnx_ir
     def translation(name: str) -> Translation:
         def call(*args: Any, **kwargs: Any) -> Any:
             results = translate(name, *calls.encode(args, kwargs))
-            return results[0] if len(results) == 1 else results
+            return results[0] if len(results) == 1 and name in INDEXING else list(results)
 
-        call.__name__ = name.replace(".", "_")
+        call.__name__ = re.sub(r"\W", "_", name)
         return call
 
-    return {overload(name): translation(name) for name in INDEXING}
+    own = (calls.OWN_PREFIX + name for name in operators.NAMES)
+    return {overload(name): translation(name) for name in (*INDEXING, *own)}
 
 
 def recorder() -> Any:

@@ -87,6 +87,8 @@ class Arithmetic:
             return self._float(op, dtype, *args)
         if kind == "complex":
             return self._complex(op, dtype, *args)
+        if op is Op.FLOAT:
+            return self._as_float(args[0])
         if op is Op.NOT:
             return self.binary("xor", BOOL, args[0], 1)
         if kind == "bool":

@@ -93,7 +93,8 @@ class _Generator:
         nest = self._nest
         for part in walk(nest.target, nest.value):
             steering = {Op.CASE: part.args[:1], Op.FOLD: part.args[2:4]}.get(part.op, ())
-            if any(var in expr.variables for expr in steering):
+            is_total = part.op is Op.FOLD and part.payload is Op.TOTAL  # it has lanes of its own
+            if any(var in expr.variables for expr in ((part,) if is_total else steering)):
                 return None
         accesses = [nest.target, *find(Op.LOAD, nest.value)]
         slopes = [polynomial.slope(access.args[0], var) for access in accesses]

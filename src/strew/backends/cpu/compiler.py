@@ -1,13 +1,16 @@
 """Turns each loop of a program into a runner."""
 
-from strew.backends.cpu import direct, threads
+from strew.backends.cpu import direct
 from strew.backends.cpu.actions import Runner
 from strew.backends.cpu.gathers import gather_runner
-from strew.backends.cpu.kernel import Machine
+from strew.backends.cpu.kernel import Filler, Machine
 from strew.backends.cpu.memory import Memory
 from strew.backends.cpu.schedules import Ids, ScatterRunner
-from strew.backends.cpu.sweeps import Sweeper
-from strew.ir.expr import Buffer, Expr, Shape
+from strew.backends.cpu.sweeps import Owners, Sweeper
+from strew.backends.cpu.threads import Pool
+from strew.ir import facts
+from strew.ir.expr import Buffer, Expr, Op, Shape
+from strew.ir.polynomial import product
 from strew.ir.rows import Rows
 from strew.ir.statements import Gather, Loop, Sweep
 
@@ -15,8 +18,8 @@ from strew.ir.statements import Gather, Loop, Sweep
 class Compiler:
     """Compiles the loops of one program. Give it them in the order in which they will run."""
 
-    def __init__(self, thread_count: int, memory: Memory | None = None) -> None:
-        self.machine = Machine(threads.pool(thread_count), memory or Memory())
+    def __init__(self, pool: Pool, memory: Memory | None = None) -> None:
+        self.machine = Machine(pool, memory or Memory())
         self._ids: dict[tuple[Shape, Expr, Expr], Ids] = {}
 
     def compile(
@@ -26,7 +29,15 @@ class Compiler:
         if isinstance(loop, Gather):
             return gather_runner(loop, spare, self.machine)
         if isinstance(loop, Sweep):
-            return Sweeper(loop, self.machine)
+            known = loop.out.groups
+            return (
+                Owners(loop.out, known.offsets, self.machine)
+                if known
+                else Sweeper(loop, self.machine)
+            )
+        if loop.reduce.is_dense and not loop.value.has(Op.CASE):
+            gather = facts.followed_by(facts.as_folds(loop), epilogue)
+            return Filler(gather, self.machine, product(*loop.extents))
         rows = Rows.of(direct.in_memory_order(loop))
         ids = self._ids.setdefault(rows.identity, Ids())
         ids.users.append(ScatterRunner(rows, epilogue, spare, ids, self.machine))

@@ -22,6 +22,8 @@ MAX_DENSE_STRIDE = 4
 
 _CACHE_LINE = 64
 _ROWS_AHEAD = 16
+_MAX_AHEAD = 128  # elements of a row that is summed
+_TOTAL_LANES = (16, 4, 1)
 
 
 class Emitter:
@@ -207,6 +209,8 @@ class Emitter:
         return result.get()
 
     def _fold(self, expr: Expr, lanes: Shape) -> str:
+        if expr.payload is Op.TOTAL:
+            return self._total(expr)
         initial, var, start, stop, term = expr.args
         compute = self._math(lanes)
         total = self._code.variable(compute.type(expr.dtype), self._spread(initial, lanes))
@@ -215,6 +219,32 @@ class Emitter:
             addend = self._spread(term, lanes)
             total.set(compute.apply(expr.payload, expr.dtype, total.get(), addend))
         return total.get()
+
+    def _total(self, expr: Expr) -> str:
+        """Each lane sums its own terms, and then halves are added until one number is left."""
+        code, (initial, var, start, stop, term), dtype = self._code, expr.args, expr.dtype
+        result = code.variable(element_type(dtype), self.value(initial))
+        position, end = code.variable("i64", self.value(start)), self.value(stop)
+        with code.when(code(f"icmp slt i64 {position.get()}, {end}")), self.scope():
+            self.hoist(term, (var,))
+            ahead = min(stop.payload, _MAX_AHEAD) if stop.op is Op.CONST else _MAX_AHEAD // 4
+            with self.scope({var: "0"}, {var: ahead}):
+                for outer in sorted(expr.variables, key=lambda outer: outer.payload)[:1]:
+                    self.prefetch(term, outer)
+            for width in _TOTAL_LANES:
+                compute = Arithmetic(code, width)
+                sums = code.variable(compute.type(dtype), "zeroinitializer")
+                with code.advance(position, end, width) as at, self.scope({var: at}, {var: width}):
+                    addend = self._spread(term, (var,) * (width > 1))
+                    sums.set(compute.apply(Op.ADD, dtype, sums.get(), addend))
+                lanes = sums.get()
+                while width > 1:
+                    halves = (range(width // 2), range(width // 2, width))
+                    sides = [shuffle(code, element_type(dtype), lanes, width, [*h]) for h in halves]
+                    width //= 2
+                    lanes = Arithmetic(code, width).apply(Op.ADD, dtype, *sides)
+                result.set(Arithmetic(code, 1).apply(Op.ADD, dtype, result.get(), lanes))
+        return result.get()
 
     def _offsets(self, load: Expr) -> list[int] | None:
         """Each lane's distance from the first lane's element, if that is fixed."""

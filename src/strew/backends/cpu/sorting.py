@@ -3,7 +3,7 @@
 import functools
 
 from strew.backends.cpu import jit
-from strew.backends.cpu.arithmetic import element_type
+from strew.backends.cpu.arithmetic import element_type, shuffle, vector_type
 from strew.backends.cpu.assembler import Assembler, Operand
 from strew.backends.cpu.kernel import Machine
 from strew.backends.cpu.threads import Job
@@ -42,6 +42,12 @@ class Sorter:
 def hub_test(groups: int, longest: int, dtype: DType, machine: Machine) -> Job:
     """A job on offsets, which reports whether a group has more than `longest` keys."""
     return machine.pool.job(_kernel("hub", dtype), (longest, groups, 1), 1)
+
+
+def owners(count: int, groups: int, dtype: DType, machine: Machine) -> Job:
+    """A job on int64 keys and their offsets, which fills in the keys."""
+    tasks = max(1, min(machine.pool.threads, count // _KEYS_PER_TASK))
+    return machine.pool.job(_kernel("owners", dtype), (count, groups, 1), tasks)
 
 
 @functools.cache
@@ -107,6 +113,17 @@ class _Writer:
         with code.when(code(f"icmp sgt i64 {position}, 0")):
             found.set(code(f"add i64 {self._get(self._keys, code(f'sub i64 {position}, 1'))}, 1"))
         return found.get()
+
+    def owners(self) -> None:
+        code = self.code
+        with code.count(*jit.task_range(code, self._groups)) as key:
+            stop = self._get(self._offsets, code(f"add i64 {key}, 1"))
+            position = code.variable("i64", self._get(self._offsets, key))
+            for lanes in (4, 1):
+                keys = shuffle(code, "i64", key, 1, [0] * lanes)
+                with code.advance(position, stop, lanes) as at:
+                    place = code.address("i64", self._keys, at)
+                    code.do(f"store {vector_type('i64', lanes)} {keys}, ptr {place}, align 1")
 
     def hub(self) -> None:
         code = self.code

@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 
-from strew.backends.cpu.actions import Action
+from strew.backends.cpu import sorting
+from strew.backends.cpu.actions import Action, Allocate, Launch
 from strew.backends.cpu.kernel import Filler, Machine
 from strew.ir import host, interpreter
 from strew.ir.expr import Buffer
@@ -40,3 +41,17 @@ class Sweeper:
     def _sum(self, env: Env) -> None:
         values = env.pop(self._values)
         env[self._out] = np.cumsum(values, -1, out=values)
+
+
+class Owners:
+    """The ids that known offsets stand for."""
+
+    def __init__(self, ids: Buffer, offsets: Buffer, machine: Machine) -> None:
+        self._ids, self._offsets, self._machine = ids, offsets, machine
+        self._sizes = host.evaluator([*ids.shape, *offsets.shape])
+
+    def bind(self, sizes: Env) -> list[Action]:
+        count, entries = self._sizes(sizes)
+        job = sorting.owners(count, entries - 1, self._offsets.dtype, self._machine)
+        allocate = Allocate(self._ids, (count,), self._machine.memory)
+        return [allocate, Launch(job, [self._ids, self._offsets] * 2)]

@@ -4,6 +4,9 @@ The caller works too, and tasks are claimed one at a time, so a worker that wake
 nothing. Each thread begins with its own share, whose data the last kernel left in its cache. A
 caller that finds the pool busy runs all of its tasks itself. Which thread runs a task never changes
 what the task computes.
+
+A pool can borrow another library's OpenMP threads instead. Those spin for milliseconds after their
+own work, and would otherwise hold the processors.
 """
 
 import ctypes
@@ -25,7 +28,7 @@ Job = Callable[..., int]
 MAX_THREADS = 1024
 
 # Words of the shared state. Those that different threads write lie in different cache lines.
-_BUSY, _JOB, _ARRAYS, _WORKERS, _NUMBERED = range(5)
+_BUSY, _JOB, _ARRAYS, _WORKERS, _NUMBERED, _START_TEAM, _MEMBER_NUMBER = range(7)
 _REMAINING, _LINGER = 16, 17
 _DONE, _FAULT = 32, 33
 _FIRST_WORKER, _WORKER_WORDS = 48, 16
@@ -44,6 +47,10 @@ _chosen: int | None = None
 def set_default_count(threads: int | None) -> None:
     global _chosen
     _chosen = None if threads is None else checked_count(threads)
+
+
+def is_chosen() -> bool:
+    return _chosen is not None
 
 
 def default_count() -> int:
@@ -67,16 +74,22 @@ def checked_count(threads: int | None) -> int:
 class Pool:
     """Get one from `pool`: its threads last as long as the process."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, openmp: ctypes.CDLL | None = None) -> None:
         self.threads = threads
         self._state = np.zeros(_FIRST_WORKER + _WORKER_WORDS * threads, np.int64)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))  # workers read it to the very end
         self._address = self._state.ctypes.data
         self._lock = threading.Lock()
         self.reset()
+        if openmp is not None:
+            calls = (
+                ctypes.cast(f, ctypes.c_void_p).value
+                for f in (openmp.GOMP_parallel, openmp.omp_get_thread_num)
+            )
+            self._state[[_WORKERS, _START_TEAM, _MEMBER_NUMBER]] = np.array([threads - 1, *calls])
 
     def reset(self) -> None:
-        """Begin with no workers, as the child of a fork must."""
+        """Begin with no workers and no borrowed ones, as the child of a fork must."""
         self._state[:] = 0
         self._state[_WORKERS] = 0 if self.threads == 1 else -1
 
@@ -115,11 +128,13 @@ class Pool:
                 start(_permanent(_worker_text(), "work"), self._address)
 
 
-_pools: dict[int, Pool] = {}
+_pools: dict[tuple[int, ctypes.CDLL | None], Pool] = {}
+_first_process = os.getpid()
 
 
-def pool(threads: int) -> Pool:
-    return _pools.get(threads) or _pools.setdefault(threads, Pool(threads))
+def pool(threads: int, openmp: ctypes.CDLL | None = None) -> Pool:
+    key = threads, openmp if os.getpid() == _first_process else None  # OpenMP hangs after a fork
+    return _pools.get(key) or _pools.setdefault(key, Pool(*key))
 
 
 def _reset_pools() -> None:
@@ -154,11 +169,20 @@ _new_function = _python_function(
 @functools.cache
 def _launcher() -> int:
     """The address of a PyMethodDef: name, code, flags and documentation."""
-    name, code = b"launch", _permanent(f"{_entry_text()}\n{_launcher_text()}", "enter")
+    name, code = (
+        b"launch",
+        _permanent(_joined(_entry_text(), _launcher_text(), _member_text()), "enter"),
+    )
     address = ctypes.cast(ctypes.c_char_p(name), ctypes.c_void_p).value
     definition = (ctypes.c_void_p * 4)(address, code, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))
     return ctypes.addressof(definition)
+
+
+def _joined(*functions: str) -> str:
+    lines = [line for text in functions for line in text.splitlines()]
+    declared = sorted({line for line in lines if line.startswith("declare")})
+    return "\n".join([*declared, *(line for line in lines if line not in declared)])
 
 
 class _State:
@@ -264,11 +288,8 @@ def _entry_text() -> str:
 
 def _launcher_text() -> str:
     code = Assembler("i64 @launch(ptr %job, ptr %arrays)")
-    state, tasks = (
-        _State(code, _job_word(code, "%job", _STATE, "ptr")),
-        _job_word(code, "%job", _TASKS),
-    )
-    alone = code.label()
+    words, tasks = _job_word(code, "%job", _STATE, "ptr"), _job_word(code, "%job", _TASKS)
+    state, alone, done = _State(code, words), code.label(), code.label()
     code.exit_if(state.test("sle", tasks, 1), alone)
     code.exit_if(state.test("ne", state.update("xchg", _BUSY, 1)), alone)
     state.set(_JOB, code("ptrtoint ptr %job to i64"))
@@ -277,6 +298,11 @@ def _launcher_text() -> str:
         state.set(word, value)
     state.deal(tasks)
     state.set(_REMAINING, tasks, "seq_cst")
+    start_team = state.get(_START_TEAM)
+    with code.when(state.test("ne", start_team)):  # of whatever size its owner has chosen
+        start = code(f"inttoptr i64 {start_team} to ptr")
+        code.do(f"call void {start}(ptr @member, ptr {words}, i32 0, i32 0)")
+        code.leave(f"br label %{done}")
     helpers = code(f"sub i64 {tasks}, 1")
     helpers = code.call("i64", "llvm.smin.i64", ("i64", helpers), ("i64", state.get(_WORKERS)))
     with code.count(0, helpers) as number:
@@ -291,6 +317,7 @@ def _launcher_text() -> str:
         waited.set(code(f"add i64 {waited.get()}, 1"))
         with code.when(state.test("sgt", waited.get(), _SPINS // 8)):
             code.call("i32", "sched_yield")  # the worker may be waiting for this processor
+    code.enter(done)
     fault = state.get(_FAULT)
     state.set(_BUSY, 0)
     code.do(f"ret i64 {fault}")
@@ -299,6 +326,17 @@ def _launcher_text() -> str:
     with code.count(0, tasks) as task, code.when(_run_task(code, "%job", "%arrays", task)):
         code.leave(f"ret i64 {_FAULTED}")
     code.do("ret i64 0")
+    return code.text()
+
+
+def _member_text() -> str:
+    code = Assembler("void @member(ptr %state)")
+    state = _State(code, "%state")
+    ask = code(f"inttoptr i64 {state.get(_MEMBER_NUMBER)} to ptr")
+    number = code(f"zext i32 {code(f'call i32 {ask}()')} to i64")
+    with code.when(state.test("sle", number, state.get(_WORKERS))):
+        state.drain(number)
+    code.do("ret void")
     return code.text()
 
 

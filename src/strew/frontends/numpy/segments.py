@@ -57,19 +57,17 @@ def segment_reduce(
     compose: Composer,
     reduce: str,
     axis: int,
-    is_long: bool,
     size: Expr,
     values: Buffer,
     **given: Buffer,
 ) -> Buffer:
-    """With `is_long`, positions along the axis need 64 bits."""
     axis = normalize_axis(axis, values.rank)
     segments = segments_of(compose, values.shape, axis, size, **given)
     value = load(values, segments.domain)
     if reduce == "logsumexp":
         return segments.logsumexp(value)
     if reduce in _ARGS:
-        return segments.winners(value, _ARGS[reduce], ZERO, is_long)
+        return segments.winners(value, _ARGS[reduce], ZERO)[1]
     return segments.reduce(value, reduction(reduce, [*_ARGS, "logsumexp"]))
 
 
@@ -106,7 +104,9 @@ def propagate(
     value = load(x, selection.coords)
     if weight is not None:
         factor = _weight(compose, weight, segments.domain[axis:], edges)
-        value = algebra.mul(*map(_product_type, (converted(factor, x.dtype, "weight"), value)))
+        value = algebra.mul(
+            *map(_product_type, (converted(factor, dtypes.computing(x.dtype), "weight"), value))
+        )
     reduced = segments.reduce(value, reduction(reduce))
     return (
         reduced
@@ -116,7 +116,7 @@ def propagate(
 
 
 def _product_type(value: Expr) -> Expr:
-    return algebra.cast(value, dtypes.FLOAT32) if dtypes.is_half(value.dtype) else value
+    return algebra.cast(value, dtypes.computing(value.dtype))
 
 
 def _weight(compose: Composer, weight: Buffer, domain: Shape, edges: Buffer | None) -> Expr:

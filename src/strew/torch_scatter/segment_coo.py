@@ -1,0 +1,50 @@
+"""Reductions along the last axis of an index, which is usually sorted."""
+
+from torch import Tensor
+
+from strew.arrays.calls import call
+from strew.frontends.numpy import package
+from strew.torch_scatter.reducing import reduction, scattered, written
+from strew.torch_scatter.scatter import scatter
+
+
+def segment_sum_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    return scattered("sum", src, index, index.dim() - 1, out, dim_size)
+
+
+def segment_mean_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    return scattered("mean", src, index, index.dim() - 1, out, dim_size)
+
+
+def segment_min_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    return scattered("argmin", src, index, index.dim() - 1, out, dim_size)
+
+
+def segment_max_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    return scattered("argmax", src, index, index.dim() - 1, out, dim_size)
+
+
+def segment_coo(
+    src: Tensor,
+    index: Tensor,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
+    reduction(reduce, src)
+    return scatter(src, index, index.dim() - 1, out, dim_size, reduce)
+
+
+def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
+    return written(call(package.gather_coo, (), (), {"src": src, "index": index}), out)
+
+
+segment_add_coo = segment_sum_coo

@@ -1,0 +1,113 @@
+"""The torch.compile back end against eager PyTorch."""
+
+import pytest
+import torch
+from torch_geometric import nn
+
+from strew.torch import compiling, nodes
+
+F = torch.nn.functional
+NETWORKS = {
+    "GCN": lambda: nn.GCN(8, 16, 2, 4),
+    "GraphSAGE": lambda: nn.GraphSAGE(8, 16, 2, 4),
+    "GIN": lambda: nn.GIN(8, 16, 2, 4),
+    "GAT": lambda: nn.GAT(8, 16, 2, 4, heads=2),
+    "EdgeCNN": lambda: nn.EdgeCNN(8, 16, 2, 4),
+}
+
+
+@pytest.fixture
+def left_to_pytorch(monkeypatch):
+    """The names of the operators in the graphs that ran."""
+    torch.compiler.reset()
+    names, fused = [], compiling.fused
+
+    def noting(module):
+        module = fused(module)
+        names.extend(map(nodes.name_of, module.graph.nodes))
+        return module
+
+    monkeypatch.setattr(compiling, "fused", noting)
+    return names
+
+
+def assert_all_indexing_is_ours(names):
+    words = ("index", "scatter", "gather")
+    assert names and not [name for name in names if any(word in name for word in words)]
+
+
+def assert_like_eager(function, compiled, args, weights):
+    results = []
+    for call in (function, compiled):
+        torch.manual_seed(0)
+        out = call(*args)
+        results.append([out, torch.autograd.grad(out.sin().sum(), weights, materialize_grads=True)])
+    torch.testing.assert_close(*results)
+    assert results[0][0].stride() == results[1][0].stride() or 1 in results[0][0].shape
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_graph_networks(name, left_to_pytorch):
+    torch.manual_seed(0)
+    module = NETWORKS[name]().double()
+    compiled = torch.compile(module, backend="strew", dynamic=True)
+    for size, edges in [(30, 100), (2000, 30_000)]:
+        x = torch.randn(size, 8, dtype=torch.float64, requires_grad=True)
+        args = x, torch.randint(size, (2, edges))
+        assert_like_eager(module, compiled, args, [x, *module.parameters()])
+    assert_all_indexing_is_ours(left_to_pytorch)
+
+
+def assigned(x, key, value):
+    x = x.clone()
+    x[key] = value
+    return x
+
+
+def spread(i, like):
+    return i[:, None].expand_as(like)
+
+
+# Each takes a table, an index into its rows, and a row for each index.
+PROGRAMS = {
+    "index_add": lambda t, i, r: t.abs().index_add(0, i, r.relu(), alpha=2).sqrt().exp(),
+    "transposed": lambda t, i, r: t.T.index_add(1, i, r.T).T.reshape(-1),
+    "amax": lambda t, i, r: t.scatter_reduce(0, spread(i, r), r, "amax", include_self=False),
+    "mean": lambda t, i, r: t.scatter_reduce(0, spread(i, r), r, "mean"),
+    "dot": lambda t, i, r: (t[i] * r).sum(-1).clamp(-1, 1),
+    "slices": lambda t, i, r: assigned(t, (slice(1, None, 2), slice(0, 2)), t[0, 1:3] * 2),
+    "mask": lambda t, i, r: assigned(t, t > 0, 0.5) + r[i > 0].sum(),
+    "dropout": lambda t, i, r: torch.zeros_like(t).index_add(0, i, F.dropout(t[i], 0.5)),
+    "two uses": lambda t, i, r: torch.cat([(g := t[i]).tanh(), g - r], 1),
+    "pairs": lambda t, i, r: t[i, i % 3].where(i > 2, r[:, -1]) / i.shape[0],
+    "reshaped": lambda t, i, r: (
+        t.view(-1).index_add(0, i.repeat(t.shape[1]), r.view(-1)).view_as(t)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs(name, left_to_pytorch):
+    torch.manual_seed(0)
+    compiled = torch.compile(PROGRAMS[name], backend="strew", fullgraph=True)
+    for size, count, width in [(5, 9, 4), (700, 9000, 20)]:  # static, and then dynamic
+        t, r = (
+            torch.randn(n, width, dtype=torch.float64, requires_grad=True) for n in (size, count)
+        )
+        assert_like_eager(PROGRAMS[name], compiled, (t, torch.randint(size, (count,)), r), [t, r])
+    assert_all_indexing_is_ours(left_to_pytorch)
+
+
+def test_a_bad_index_raises():
+    torch.compiler.reset()
+    compiled = torch.compile(PROGRAMS["index_add"], backend="strew")
+    with pytest.raises(IndexError, match=r"index 7 .* extent 5"):
+        compiled(torch.zeros(5, 2), torch.tensor([1, 7]), torch.ones(2, 2))
+
+
+def test_training_keeps_no_row_for_each_edge():
+    torch.compiler.reset()
+    x, edges, sizes = torch.randn(50, 8), torch.randint(50, (2, 3000)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t) or t, lambda t: t):
+        torch.compile(NETWORKS["GAT"](), backend="strew")(x, edges)
+    assert max(tensor.untyped_storage().nbytes() for tensor in sizes) < 3000 * 16 * 4
