@@ -14,6 +14,13 @@ SEEDS = 100
 
 def difference(name: str, seed: int, dtype: torch.dtype) -> str:
     args, kwargs = draw(name, seed, dtype)
+    # The package's own faults, as docs/pytorch.md lists them.
+    if name.endswith("csr") and not name.startswith("gather"):
+        args[1][..., 0], args[1][..., -1] = 0, args[0].shape[args[1].dim() - 1]
+    elif name.startswith("segment") and "out" in kwargs:
+        args[1][..., 0] = 0
+        how = kwargs.get("reduce") or name.split("_")[1]
+        kwargs["out"] += {"min": 100, "max": -100}.get(how, 0)
     try:
         theirs = outcome(getattr(torch_scatter, name), args, kwargs)
     except (RuntimeError, ValueError, IndexError):
@@ -22,7 +29,7 @@ def difference(name: str, seed: int, dtype: torch.dtype) -> str:
     if name == "scatter_std" and dtype.is_floating_point:  # its gradient is NaN without any spread
         theirs[-1] = theirs[-1].where(theirs[-1].isfinite(), ours[-1])
     try:
-        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, equal_nan=True)
     except AssertionError as error:
         print(name, seed, dtype, args[0].shape, args[1].shape, list(kwargs), error)
         return "different"

@@ -8,7 +8,6 @@ import strew.torch_scatter
 
 
 def draw(name: str, seed: int, dtype: torch.dtype = torch.float64) -> tuple[list, dict]:
-    """Arguments on which the package is right."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     shape = [rng.choice([1, 2, 3, 17]) for _ in range(rng.randint(1, 3))]

@@ -75,11 +75,11 @@ def by_loops(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_values_and_gradients(name):
     for seed in range(8):
-        args, kwargs = draw(name, seed)
+        args, kwargs = draw(name, seed, [torch.float32, torch.float64][seed % 2])
         if name == "scatter_std":
             kwargs.pop("out", None)
         ours, expected = (outcome(f, args, kwargs) for f in (getattr(ts, name), by_loops(name)))
-        torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_all_of_the_package_is_there():
@@ -106,6 +106,13 @@ def test_second_gradients(name):
     torch.manual_seed(0)
     src, index = torch.randn(7, 2).double().requires_grad_(), torch.tensor([0, 2, 0, 2, 2, 3, 3])
     assert torch.autograd.gradgradcheck(lambda s: getattr(ts, name)(s, index, 0), src)
+
+
+def test_integer_means_round_as_in_the_package():
+    src, index = torch.tensor([-1, -2]), torch.tensor([0, 0])
+    assert ts.scatter_mean(src, index).tolist() == [-2]
+    assert ts.segment_coo(src, index, reduce="mean").tolist() == [-1]
+    assert ts.segment_mean_csr(src, torch.tensor([0, 2, 2])).tolist() == [-1, 0]
 
 
 def test_bad_arguments():

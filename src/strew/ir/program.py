@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from strew.ir import algebra, bounds, dtypes, host, printer, strides
 from strew.ir.constants import Constant
@@ -40,6 +41,14 @@ MAX_VECTOR = 64
 _MAX_NESTING = 8
 
 
+class Shortcut(NamedTuple):
+    """A gradient that is cheaper than that of a result's parts."""
+
+    domain: Shape
+    value: Expr  # all that the result was made from
+    slope: Callable[[Buffer], Expr]  # of the value, from the result's gradient
+
+
 class Program:
     def __init__(self, is_for_graph: bool = False) -> None:
         """A graph has no bit casts, and reads no data through a view that takes a division."""
@@ -51,9 +60,7 @@ class Program:
         self.producers: dict[Value, Statement] = {}
         # Weights stay where they are until something asks for their values.
         self.constants: dict[Value, Callable[[], Array]] = {}
-        # For a result with a cheaper gradient than that of its parts: from its own gradient, a
-        # domain, a value that it was made from, and that value's slope.
-        self.shortcuts: dict[Buffer, Callable[[Buffer], tuple[Shape, Expr, Expr]]] = {}
+        self.shortcuts: dict[Buffer, Shortcut] = {}
         self.has_long_axes = True  # a position along one may need 64 bits
         self._opened: dict[Buffer, Constant] = {}
         self._known: dict[tuple[object, ...], Buffer] = {}

@@ -14,6 +14,7 @@ from strew.ir.facts import element
 from strew.ir.indexing import Write
 from strew.ir.movement import Read
 from strew.ir.polynomial import difference, total
+from strew.ir.program import Shortcut
 from strew.ir.reductions import MAX, MIN, PROD, REPLACE, SUM, Reduction
 from strew.ir.statements import Scatter
 
@@ -200,11 +201,7 @@ class Segments:
         return algebra.apply(Op.EXP, self._shifted(value, shifts))
 
     def with_slope(self, out: Buffer, value: Expr, slope: Callable[[Buffer], Expr]) -> Buffer:
-        self._compose.program.shortcuts[out] = lambda gradient: (
-            self.domain,
-            value,
-            slope(gradient),
-        )
+        self._compose.program.shortcuts[out] = Shortcut(self.domain, value, slope)
         return out
 
 

@@ -57,8 +57,9 @@ class _Backward:
         self._equal = {pair for s in self._statements for pair in facts.required_equal(s)}
         self._shares: dict[Buffer, list[_Share]] = defaultdict(list)
         self._active = set(wanted)
-        for loop in self._statements:
-            if isinstance(loop, Gather | Scatter) and any(map(self._varies, loop.expressions)):
+        for loop in (loop for loop in self._statements if isinstance(loop, Gather | Scatter)):
+            shortcut = compose.program.shortcuts.get(loop.out)
+            if any(map(self._varies, [shortcut.value] if shortcut else loop.expressions)):
                 self._active.add(loop.out)
 
     def run(self, slopes: Mapping[Buffer, Buffer]) -> list[Buffer]:
@@ -69,7 +70,7 @@ class _Backward:
                 continue
             gradient = self._gathered(loop.out)
             if shortcut := self._compose.program.shortcuts.get(loop.out):
-                self._spread(*shortcut(gradient))
+                self._spread(shortcut.domain, shortcut.value, shortcut.slope(gradient))
             elif isinstance(loop, Gather):
                 self._spread(loop.domain, loop.value, element(gradient))
             else:

@@ -31,9 +31,20 @@ def computed(
 
 
 def scattered(
-    reduce: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, size: int | None
+    reduce: str,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    out: Tensor | None,
+    size: int | None,
+    rounding: str = "floor",
 ) -> Any:
     """What `out` holds counts as one more value, except in the count of a mean."""
+    if out is None and reduce == "mean" and rounding != "floor" and not src.is_floating_point():
+        sums = computed("sum", src, index, dim, size)
+        return sums.div(
+            counts(src, index, dim, sums.size(dim)).clamp(min=1), rounding_mode=rounding
+        ).to(src.dtype)
     if out is None:
         return computed(reduce, src, index, dim, size)
     size = out.size(dim)
@@ -50,7 +61,7 @@ def scattered(
     out.add_(result)
     if reduce == "mean":
         count = counts(src, index, dim, size).clamp(min=1)
-        out.div_(count, rounding_mode=None if out.is_floating_point() else "floor")
+        out.div_(count, rounding_mode=None if out.is_floating_point() else rounding)
     return out
 
 

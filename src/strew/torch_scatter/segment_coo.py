@@ -17,7 +17,7 @@ def segment_sum_coo(
 def segment_mean_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
-    return scattered("mean", src, index, index.dim() - 1, out, dim_size)
+    return scattered("mean", src, index, index.dim() - 1, out, dim_size, rounding="trunc")
 
 
 def segment_min_coo(
@@ -39,7 +39,8 @@ def segment_coo(
     dim_size: int | None = None,
     reduce: str = "sum",
 ) -> Tensor:
-    reduction(reduce, src)
+    if reduction(reduce, src) == "mean":
+        return segment_mean_coo(src, index, out, dim_size)
     return scatter(src, index, index.dim() - 1, out, dim_size, reduce)
 
 

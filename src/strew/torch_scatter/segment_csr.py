@@ -10,6 +10,10 @@ from strew.torch_scatter.reducing import reduction, written
 
 
 def _reduced(reduce: str, src: Tensor, indptr: Tensor, out: Tensor | None) -> Any:
+    if reduce == "mean" and not src.is_floating_point():  # the package rounds this one toward 0
+        counts = _reduced("sum", indptr.new_ones(()).expand(src.shape), indptr, None).clamp(min=1)
+        means = _reduced("sum", src, indptr, None).div(counts, rounding_mode="trunc")
+        return written(means.to(src.dtype), out)
     result = call(package.segment_csr, (reduce,), (), {"src": src, "indptr": indptr})
     return (
         (written(result[0], out), result[1]) if reduce.startswith("arg") else written(result, out)
