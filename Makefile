@@ -22,6 +22,11 @@ bench: .venv/installed-bench
 	$(BIN)/python benchmarks/optimize.py $(MODELS)
 	$(BIN)/python benchmarks/scatters.py
 	$(BIN)/python benchmarks/export.py
+	$(BIN)/python benchmarks/compiled.py
+	$(BIN)/python benchmarks/array_costs.py
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --target .venv/peers torch-scatter
+	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/arrays.py --chart docs/arrays.svg
+	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/drop_in.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -16,8 +16,9 @@ import strew
 X, IDS = np.arange(12.0).reshape(4, 3), np.array([0, 2, 2, 1])
 
 
-def test_the_manuals_examples():
-    page = (Path(__file__).parents[1] / "docs" / "arrays.md").read_text()
+@pytest.mark.parametrize("name", ["arrays.md", "pytorch.md"])
+def test_the_manuals_examples(name):
+    page = (Path(__file__).parents[1] / "docs" / name).read_text()
     examples = doctest.DocTestParser().get_doctest(page.replace("```", "\n"), {}, "arrays", None, 0)
     outcome = doctest.DocTestRunner().run(examples)
     assert outcome.attempted and not outcome.failed

@@ -22,8 +22,8 @@ def left_to_pytorch(monkeypatch):
     torch.compiler.reset()
     names, fused = [], compiling.fused
 
-    def noting(module):
-        module = fused(module)
+    def noting(module, memory):
+        module = fused(module, memory)
         names.extend(map(nodes.name_of, module.graph.nodes))
         return module
 
@@ -109,5 +109,5 @@ def test_training_keeps_no_row_for_each_edge():
     torch.compiler.reset()
     x, edges, sizes = torch.randn(50, 8), torch.randint(50, (2, 3000)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t) or t, lambda t: t):
-        torch.compile(NETWORKS["GAT"](), backend="strew")(x, edges)
-    assert max(tensor.untyped_storage().nbytes() for tensor in sizes) < 3000 * 16 * 4
+        torch.compile(NETWORKS["GAT"](), backend="strew", dynamic=True)(x, edges)
+    assert max(tensor.numel() for tensor in sizes) < 3000 * 4

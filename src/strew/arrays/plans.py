@@ -97,7 +97,9 @@ class Plan(Traced):
     def __init__(self, signature: Signature, pool: Pool) -> None:
         super().__init__(signature)
         donated = frozenset(self.buffers[: signature.in_place])
-        self.run = Routine(self.program, Compiler(pool, memory), donated)
+        self.run = Routine(
+            self.program, Compiler(pool, getattr(signature.lowering, "memory", memory)), donated
+        )
 
 
 traced_for = functools.lru_cache(_MAX_PLANS)(Traced)

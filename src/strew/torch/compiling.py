@@ -1,179 +1,78 @@
 """`torch.compile(module, backend="strew")`: indexing runs as kernels, and the rest as it is."""
 
-import operator
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
-from strew.frontends.aten import dense
-from strew.torch.nodes import Role, is_own, name_of, role_of, value_of
-from strew.torch.regions import Region
+from strew.arrays import plans
+from strew.backends.cpu.memory import Memory
+from strew.torch.cutting import fused
+from strew.torch.nodes import name_of, value_of
 
 
 def backend(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     compiler = aot_autograd(
-        fw_compiler=lambda graph, _: make_boxed_func(fused(graph)),
-        partition_fn=min_cut_rematerialization_partition,
+        inference_compiler=lambda graph, _: make_boxed_func(
+            fused(_without_copies(graph), plans.memory)
+        ),
+        # Training is short of memory, so what a region frees must be there for PyTorch.
+        fw_compiler=lambda graph, _: make_boxed_func(fused(graph, Memory(recycles=False))),
+        partition_fn=_partition,
         decompositions={torch.ops.aten.index_select.default: _as_subscript},
     )
     return compiler(module, example_inputs)
 
 
 def _as_subscript(self: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
-    """The partitioner repeats this form in the backward graph, and so keeps no edge's row."""
+    """The form that PyTorch's partitioner knows to be fusible."""
     if not self.dim() or index.dim() != 1 or not self.is_cpu:
         return NotImplemented
-    rows = torch.ops.aten.index(self, [*[None] * (dim % self.dim()), index])
-    return rows.contiguous()
+    return torch.ops.aten.index(self, [*[None] * (dim % self.dim()), index]).contiguous()
 
 
-def fused(module: GraphModule) -> GraphModule:
-    """An aten graph with each region of indexing as one call."""
-    graph = _Cutter(module.graph).graph
-    graph.eliminate_dead_code(
-        lambda node: node.op != "call_function" or not node.meta.get("is_pure")
-    )
-    return GraphModule(module, graph)
+def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Rows that are gathered for each edge are gathered again in the backward graph, not kept."""
+    for node in _without_copies(joint).graph.nodes:
+        is_gather = name_of(node) in ("index.Tensor", "gather.default")
+        if is_gather and "recompute" not in node.meta and _size(node) > _size(node.args[0]):
+            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
-class _Cutter:
-    """Puts off all that could be fused until something else needs it, and then runs it at once."""
+def _size(node: Node) -> float:
+    """In the example, or NaN where that depends on data."""
+    extents = (n.node.hint if isinstance(n, torch.SymInt) else n for n in value_of(node).shape)
+    return math.prod(math.nan if extent is None else extent for extent in extents)
 
-    def __init__(self, source: Graph) -> None:
-        self.graph = Graph()
-        self._roles = {node: role_of(node) for node in source.nodes}
-        self._done: dict[Node, Node] = {}
-        self._sizes: dict[Any, tuple[Node, int | None]] = {}  # where each is first seen
-        for node in source.nodes:
-            self._note_sizes(node)
-            if self._roles[node] is Role.FOREIGN and not self._is_measure(node):
-                self._compute(node.all_input_nodes)
-                self._copy(node)
 
-    def _note_sizes(self, node: Node) -> None:
-        value = value_of(node)
-        is_tensor = isinstance(value, torch.Tensor)
-        if not self._is_measure(node):
-            for axis, size in enumerate(value.shape) if is_tensor else [(None, value)]:
-                if isinstance(size, torch.SymInt):
-                    self._sizes.setdefault(size.node.expr, (node, axis))
+def _without_copies(module: GraphModule) -> GraphModule:
+    """Nothing is mutated in these graphs, so a copy matters only if the caller gets it."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+        (source,) = node.all_input_nodes
+        if not node.kwargs and value_of(source).is_contiguous() and not _is_exposed(node):
+            node.replace_all_uses_with(source)
+            module.graph.erase_node(node)
+    module.recompile()
+    return module
 
-    def _is_measure(self, node: Node) -> bool:
-        """Asking for a size must not make a tensor exist."""
+
+def _is_exposed(node: Node) -> bool:
+    def passes_on(user: Node) -> bool:
+        is_aten = bool(name_of(user))
         return (
-            name_of(node) == "sym_size.int"
-            and self._roles[node.all_input_nodes[0]] is not Role.FOREIGN
+            not is_aten or getattr(user.target, "is_view", False) or "_unsafe_view" in name_of(user)
         )
 
-    def _size(self, size: Any) -> Any:
-        if not isinstance(size, torch.SymInt) or size.node.expr.is_Integer:
-            return int(size)
-        node, axis = self._sizes[size.node.expr]
-        self._compute([node])
-        found = self._done[node]
-        return found if axis is None else self._pure(torch.ops.aten.sym_size.int, found, axis)
-
-    def _pure(self, function: Any, *args: Any, **kwargs: Any) -> Node:
-        node = self.graph.call_function(function, args, kwargs)
-        node.meta["is_pure"] = True
-        return node
-
-    def _copy(self, node: Node) -> None:
-        value = value_of(node)
-        if name_of(node) in dense.FILLS and self._reads(node) != node.all_input_nodes:
-            args: Any = torch.fx.map_arg(node.args, self._done.get)
-            number = dense.FILLS[name_of(node)].value(args)
-            sizes, strides = ([self._size(n) for n in ns] for ns in (value.shape, value.stride()))
-            blank = self._pure(
-                torch.empty_strided, sizes, strides, dtype=value.dtype, device=value.device
-            )
-            self._done[node] = self._pure(torch.ops.aten.fill_.Scalar, blank, number)
-        else:
-            self._done[node] = self.graph.node_copy(node, self._done.__getitem__)
-            self._done[node].meta["is_pure"] = self._roles[node] is not Role.FOREIGN
-
-    def _reads(self, node: Node) -> list[Node]:
-        sources = node.all_input_nodes
-        if name_of(node) in dense.FILLS:
-            return [n for n in sources if not isinstance(value_of(n), torch.Tensor)]
-        return [] if self._is_measure(node) else sources
-
-    def _ancestors(self, nodes: Iterable[Node], enters: Callable[[Node], bool]) -> list[Node]:
-        found, stack = set(), list(nodes)
-        while stack:
-            if (node := stack.pop()) not in found and enters(node):
-                found.add(node)
-                stack += self._reads(node)
-        return sorted(found)
-
-    def _compute(self, needed: Iterable[Node]) -> None:
-        needed = list(needed)
-        waiting = self._ancestors(needed, lambda node: node not in self._done)
-        indexed: set[Node] = set()  # follows from indexing
-        for node in waiting:
-            if self._roles[node] is Role.INDEXING or not indexed.isdisjoint(self._reads(node)):
-                indexed.add(node)
-        work = [node for node in indexed if self._roles[node] is not Role.FREE]
-        if work:
-            self._fuse(self._ancestors(work, self._joins), needed)
-        for node in self._ancestors(needed, lambda node: node not in self._done):
-            if node in self._done:
-                continue
-            if self._is_measure(node):
-                self._done[node] = self._size(value_of(node))
-            else:
-                self._copy(node)
-
-    def _joins(self, node: Node) -> bool:
-        role = self._roles[node]
-        return role is Role.FREE or (role is not Role.FOREIGN and node not in self._done)
-
-    def _fuse(self, nodes: list[Node], needed: list[Node]) -> None:
-        # An array function gives all of its results at once.
-        nodes = sorted({*nodes, *(user for node in nodes if is_own(node) for user in node.users)})
-        inside = set(nodes)
-        sources = [source for node in nodes for source in self._reads(node) if source not in inside]
-        inputs = list(dict.fromkeys(sources))
-        self._compute(inputs)
-        # Sizes that no input shows are those of views, fills and their like.
-        shown = [value_of(node) for node in inputs]
-        seen = {
-            n.node.expr
-            for v in shown
-            for n in getattr(v, "shape", [v])
-            if isinstance(n, torch.SymInt)
-        }
-        unseen = {
-            size.node.expr: size
-            for node in nodes
-            for size in getattr(value_of(node), "shape", ())
-            if isinstance(size, torch.SymInt) and size.node.expr not in seen
-            if self._sizes[size.node.expr][0] not in inside
-        }
-        sizes = list(map(self._size, unseen.values()))
-        if any(self._roles[node] is not Role.FREE and node in self._done for node in nodes):
-            return self._compute(needed)  # a size took some of the work with it
-        outputs = [
-            node
-            for node in nodes
-            if self._roles[node] is not Role.FREE and not is_own(node)
-            if self._escapes(node, inside)
-        ]
-        region = Region(nodes, inputs, list(unseen.values()), outputs)
-        values = [self._done[node] for node in (*region.tensors, *region.numbers)]
-        results = self._pure(region, *values, *sizes)
-        for position, node in enumerate(outputs):
-            self._done[node] = self._pure(operator.getitem, results, position)
-
-    def _escapes(self, node: Node, inside: set[Node]) -> bool:
-        """Whether anything outside a region reads this, itself or through views."""
-        readers = (user for user in node.users if node in self._reads(user))
-        return any(
-            self._escapes(user, inside) if self._roles[user] is Role.FREE else user not in inside
-            for user in readers
-        )
+    return any(
+        user.op == "output"
+        or "as_strided" in name_of(user)
+        or (passes_on(user) and _is_exposed(user))
+        for user in node.users
+    )

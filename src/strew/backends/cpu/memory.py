@@ -34,7 +34,8 @@ _UNUSED = _references(_Block(np.empty(0), 0, 0))
 class Memory:
     """A block is handed out again only when no array uses it, so results are never overwritten."""
 
-    def __init__(self) -> None:
+    def __init__(self, recycles: bool = True) -> None:
+        self._recycles = recycles
         self._blocks: list[_Block] = []  # the most recently used, and so the warmest, is last
         self._most_used = 0
         self._lock = threading.Lock()
@@ -43,6 +44,9 @@ class Memory:
         size = math.prod(shape) * dtype.itemsize
         if size < _SMALL:
             return np.empty(shape, dtype)
+        if not self._recycles:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
         with self._lock:
             for block in reversed(self._blocks):
                 if size <= block.size <= size + size // 2 and _references(block) == _UNUSED:
