@@ -4,7 +4,10 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import strew  # noqa: F401  (turns ONNX Runtime's telemetry off before anything loads it)
-from strew.backends.cpu import grouped, grouping, kernel, schedules, sorting
+from strew.backends.cpu import kernel, machine, schedules, sorting
+
+# Triton reads this as it is imported. With a GPU, `make gpu` sets it to 0.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 # STREW_EXAMPLES=5000 makes the property tests a long, unseeded search.
 EXAMPLES = os.environ.get("STREW_EXAMPLES")
@@ -26,6 +29,9 @@ def pytest_collectstart():
 @pytest.fixture
 def low_thresholds(monkeypatch):
     """Small inputs take the schedules of large ones: threads, sorting, hubs and chunks."""
+    from strew.backends.gpu import machine as gpu
+    from strew.backends.gpu import schedules as gpu_schedules
+
     monkeypatch.setattr(schedules, "TINY", 4)
     monkeypatch.setattr(schedules, "_LINE_BYTES", 8)
     monkeypatch.setattr(schedules, "_WIDE_ROW_BYTES", 12)
@@ -34,6 +40,8 @@ def low_thresholds(monkeypatch):
     monkeypatch.setattr(schedules, "_UPDATES_PER_COPY", 8)
     monkeypatch.setattr(kernel, "_TASK_WORK", 8)
     monkeypatch.setattr(sorting, "_KEYS_PER_TASK", 4)
-    monkeypatch.setattr(grouping, "_MIN_HUB", 4)
-    for module in (grouping, grouped):
-        monkeypatch.setattr(module, "PIECE", 4)
+    monkeypatch.setattr(machine, "_MIN_HUB", 4)
+    monkeypatch.setattr(machine.Cpu, "piece", 4)
+    monkeypatch.setattr(gpu, "_MAX_FOLD", 2)
+    monkeypatch.setattr(gpu.Gpu, "piece", 2)
+    monkeypatch.setattr(gpu_schedules, "_WIDE_ROW_BYTES", 12)

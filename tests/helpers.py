@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
+import torch
 from hypothesis import note, reject
 from onnx import helper
 
@@ -17,6 +18,8 @@ from strew.runtime import ort
 # STREW_MODELS names another folder of the same layout, with a feeds.py of its own.
 MODELS = Path(os.environ.get("STREW_MODELS", Path(__file__).parent / "models"))
 
+# Where Triton's kernels run.
+DEVICE = torch.device("cpu" if os.environ["TRITON_INTERPRET"] == "1" else "cuda:0")
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [np.dtype("float32"), np.dtype("float64"), np.dtype("float16"), BFLOAT16]

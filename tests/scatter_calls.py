@@ -46,7 +46,7 @@ def outcome(function, args, kwargs) -> list[torch.Tensor]:
     found = [result.detach() for result in results]
     found += [kwargs["out"].detach()] if "out" in kwargs else []
     if src.requires_grad:
-        slope = torch.linspace(1, 2, results[0].numel()).view_as(results[0]).to(src.dtype)
+        slope = torch.linspace(1, 2, results[0].numel()).view_as(results[0]).to(src)
         found += torch.autograd.grad(results[0], src, slope, materialize_grads=True)
     return found
 

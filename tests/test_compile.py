@@ -2,18 +2,17 @@
 
 import pytest
 import torch
-from torch_geometric import nn
 
 from strew.torch import compiling, nodes
 
 F = torch.nn.functional
-NETWORKS = {
-    "GCN": lambda: nn.GCN(8, 16, 2, 4),
-    "GraphSAGE": lambda: nn.GraphSAGE(8, 16, 2, 4),
-    "GIN": lambda: nn.GIN(8, 16, 2, 4),
-    "GAT": lambda: nn.GAT(8, 16, 2, 4, heads=2),
-    "EdgeCNN": lambda: nn.EdgeCNN(8, 16, 2, 4),
-}
+NETWORKS = ["GCN", "GraphSAGE", "GIN", "GAT", "EdgeCNN"]
+
+
+def network(name):
+    from torch_geometric import nn  # late: it replaces torch.index_select, which others sample
+
+    return getattr(nn, name)(8, 16, 2, 4, **({"heads": 2} if name == "GAT" else {}))
 
 
 @pytest.fixture
@@ -49,7 +48,7 @@ def assert_like_eager(function, compiled, args, weights):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_graph_networks(name, left_to_pytorch):
     torch.manual_seed(0)
-    module = NETWORKS[name]().double()
+    module = network(name).double()
     compiled = torch.compile(module, backend="strew", dynamic=True)
     for size, edges in [(30, 100), (2000, 30_000)]:
         x = torch.randn(size, 8, dtype=torch.float64, requires_grad=True)
@@ -109,5 +108,5 @@ def test_training_keeps_no_row_for_each_edge():
     torch.compiler.reset()
     x, edges, sizes = torch.randn(50, 8), torch.randint(50, (2, 3000)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t) or t, lambda t: t):
-        torch.compile(NETWORKS["GAT"](), backend="strew", dynamic=True)(x, edges)
+        torch.compile(network("GAT"), backend="strew", dynamic=True)(x, edges)
     assert max(tensor.numel() for tensor in sizes) < 3000 * 4

@@ -3,23 +3,35 @@
 import numpy as np
 import pytest
 from cases import cases
-from helpers import assert_same, build, run
+from helpers import DEVICE, assert_same, build, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import strew
-from strew.backends.cpu import actions, arithmetic, codegen, jit, kernel
-from strew.backends.cpu.compiler import Compiler
+from strew.arrays.operands import as_array, as_tensor
+from strew.backends.cpu import arithmetic, codegen, jit, kernel
+from strew.backends.cpu.machine import Cpu
 from strew.backends.cpu.threads import pool
+from strew.backends.gpu import machine as gpu
+from strew.backends.gpu import schedules as gpu_schedules
+from strew.backends.shared import actions
+from strew.backends.shared.compiler import Compiler
 from strew.ir import algebra, dtypes, facts, interpreter, printer
 from strew.ir.expr import Buffer, Op
 from strew.ir.statements import Gather
 
 
 def compiled(statement, env, threads=1):
-    env = dict(env)
-    actions.perform(Compiler(pool(threads)).compile(statement).bind(env), env)
-    return env[statement.out]
+    """With no number of threads, on Triton's kernels."""
+    env, machine = dict(env), Cpu(pool(threads or 1))
+    if threads is None:
+        machine = gpu.Gpu(DEVICE)
+        env.update(
+            (k, as_tensor(v).to(DEVICE)) for k, v in list(env.items()) if isinstance(k, Buffer)
+        )
+    with np.errstate(all="ignore"):
+        actions.perform(Compiler(machine).compile(statement).bind(env), env)
+    return env[statement.out] if threads else as_array(env[statement.out].cpu())
 
 
 def check(case, threads):
@@ -52,6 +64,18 @@ def test_scatters_match_the_interpreter(low_thresholds, case, threads):
 @given(cases(scatter=True))
 def test_small_scatters_match_the_interpreter(case):
     check(case, 2)
+
+
+@given(cases(scatter=False))
+def test_gathers_match_the_interpreter_on_triton(case):
+    check(case, None)
+
+
+@settings(max_examples=settings().max_examples * 2)
+@given(cases(scatter=True), st.booleans())
+def test_scatters_match_the_interpreter_on_triton(low_thresholds, monkeypatch, case, compacts):
+    monkeypatch.setattr(gpu_schedules, "_SMALL_RESULT", -100 if compacts else 100)
+    check(case, None)
 
 
 SCATTER_ROWS = 'column = Unsqueeze(ids, one)  y = ScatterND<reduction="add">(x, column, u)'

@@ -1,41 +1,24 @@
 """Runs a lowering on arrays. A call like an earlier one costs one lookup before its kernels."""
 
-import contextlib
 import operator
 import sys
-from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 from numpy import ndarray
 
 from strew.arrays import operands
-from strew.arrays.plans import Layout, Lowering, Plan, Signature, memory, plan_for
+from strew.arrays.plans import Bound, Form, Lowering, memory, recent, remember
 from strew.backends.cpu import threads
-from strew.backends.cpu.actions import Replay
-from strew.errors import DTypeError, StrewError, at_node
+from strew.backends.cpu.machine import Cpu
+from strew.errors import DTypeError
 from strew.ir.dtypes import Array
-from strew.ir.host import Env
 from strew.runtime import forking
-
-_MAX_RECENT = 4096
-
-
-@dataclass(slots=True)
-class _Recent:
-    plan: Plan
-    symbols: Env
-    is_repeated: bool = False
-    replay: Replay | None = None
-
-
-_recent: dict[Hashable, _Recent] = {}
 
 
 def set_num_threads(count: int | None) -> None:
     """For the array functions, and for sessions opened later. None restores the default."""
     threads.set_default_count(count)
-    _recent.clear()
+    recent.clear()
 
 
 def get_num_threads() -> int:
@@ -72,81 +55,52 @@ def run(
     for name, array in given.items():
         if type(array) is not ndarray:
             if not arrays and operands.is_torch(array):
+                if not array.is_cpu:
+                    return _on_device(lowering, options, numbers, given, in_place)
                 wrap, key[4] = operands.as_tensor, True
             array = operands.converted(array, name, arrays, "replace" in options)
         arrays.append(array)
         key += name, array.dtype, array.shape, array.strides
     try:
-        recent = _recent.get(tuple(key))
+        bound = recent.get(tuple(key))
     except TypeError:
         raise DTypeError(f"options must be numbers or strings, got {options}") from None
-    results = recent and recent.replay and recent.replay(arrays)
+    results = bound and bound.replay and bound.replay(arrays)
     if not results:
-        named = dict(zip(given, arrays, strict=False))
+        if bound is None and wrap and operands.is_triton_forced():
+            return _on_device(lowering, options, numbers, given, in_place)
         with forking.gate:
-            recent = _again(recent) if recent else _first(tuple(key), named)
-            env = recent.symbols.copy()
-            env.update(zip(recent.plan.buffers, named.values(), strict=True))
-            results = recent.plan.run(env)
-    assert recent is not None
-    if len(recent.plan.results) == 1:
+            bound = bound or _first(tuple(key), list(given), arrays)
+            results = bound(arrays)
+    assert bound is not None
+    if bound.results == 1:
         return wrap(results[0]) if wrap else results[0]
-    own = results[: len(recent.plan.results)]
-    return tuple(map(wrap, own) if wrap else own)
+    return tuple(map(wrap, results[: bound.results]) if wrap else results[: bound.results])
 
 
-def pool_for(is_torch: bool) -> threads.Pool:
+def _on_device(*arguments: Any) -> Any:
+    from strew.arrays import devices  # it imports PyTorch and Triton
+
+    return devices.run(*arguments)
+
+
+def cpu(is_torch: bool, lowering: Lowering | None = None) -> Cpu:
     """Tensors are worked on by PyTorch's own threads, unless ours were set to another number."""
-    count = threads.default_count()
+    count, openmp = threads.default_count(), None
     if is_torch and (not threads.is_chosen() or count == sys.modules["torch"].get_num_threads()):
-        return threads.pool(count, operands.torch_openmp())
-    return threads.pool(count)
+        openmp = operands.torch_openmp()
+    return Cpu(threads.pool(count, openmp), getattr(lowering, "memory", memory))
 
 
-def _first(key: tuple[Any, ...], arrays: dict[str, Array]) -> _Recent:
+def _first(key: tuple[Any, ...], names: list[str], arrays: list[Array]) -> Bound:
     """Replaces those of the arrays that kernels cannot read."""
     lowering, options, numbers, in_place, is_torch = key[:5]
-    usable = {name: operands.addressable(array, name) for name, array in arrays.items()}
-    plan = _plan(lowering, options, numbers, usable, in_place, pool_for(is_torch))
-    recent = _Recent(plan, plan.symbols(numbers, list(usable.values())))
-    if all(map(operator.is_, arrays.values(), usable.values())):
-        if len(_recent) >= _MAX_RECENT:
-            _recent.clear()
-        _recent[key] = recent
-    arrays.update(usable)
-    return recent
+    given, arrays[:] = list(arrays), map(operands.addressable, arrays, names)
+    forms = dict(zip(names, map(_form, arrays), strict=True))
+    bound = Bound(lowering, options, numbers, forms, in_place, cpu(is_torch, lowering))
+    return remember(key, bound) if all(map(operator.is_, given, arrays)) else bound
 
 
-def _again(recent: _Recent) -> _Recent:
-    if not recent.is_repeated:
-        recent.is_repeated = True
-        with contextlib.suppress(StrewError, MemoryError):  # the run itself will report it
-            recent.replay = recent.plan.run.replay(recent.symbols, recent.plan.buffers)
-    return recent
-
-
-def _plan(
-    lowering: Lowering,
-    options: tuple[Hashable, ...],
-    numbers: tuple[int, ...],
-    arrays: dict[str, Array],
-    in_place: bool,
-    pool: threads.Pool,
-) -> Plan:
-    label = lowering.__name__
-    is_long = any(extent >= 2**31 for array in arrays.values() for extent in array.shape)
-
-    def planned(is_exact: bool) -> Plan:
-        layouts = tuple((name, Layout.of(array, is_exact)) for name, array in arrays.items())
-        signature = Signature(label, lowering, options, len(numbers), layouts, in_place, is_long)
-        return plan_for(signature, pool)
-
-    try:
-        return planned(is_exact=False)
-    except StrewError as error:
-        failure = error
-    try:
-        planned(is_exact=True)  # its message has extents where the other has symbols
-    except StrewError as error:
-        failure = error
-    raise at_node(failure, label)
+def _form(array: Array) -> Form:
+    steps = tuple(stride // array.itemsize for stride in array.strides)
+    return Form(array.dtype, array.shape, None if array.flags.c_contiguous else steps)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import operator
+import os
 import sys
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -42,6 +43,17 @@ def is_watched(values: Iterable[Any]) -> bool:
     return False
 
 
+def is_triton_forced() -> bool:
+    name = os.environ.get("STREW_BACKEND", "")
+    if name not in ("", "triton"):
+        raise InputError(f"STREW_BACKEND must be triton or not set, got {name!r}")
+    return bool(name)
+
+
+def is_on_device(value: Any) -> bool:
+    return is_torch(value) and (not value.is_cpu or is_triton_forced())
+
+
 def is_recording(torch: Any) -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
@@ -69,6 +81,13 @@ def converted(value: Any, name: str, earlier: Sequence[Array], assigns: bool = F
             return _numbers(value, name, earlier[0].dtype, assigns)
         return as_array(index(value, name), name)
     return array
+
+
+def tensor_like(first: Tensor, value: Any, name: str, assigns: bool) -> Tensor:
+    """A list, a number or an array that comes after a tensor, as a tensor on the CPU."""
+    array = converted(value, name, [np.empty(0, dtype_of(first.dtype))], assigns)
+    array = addressable(array, name)
+    return as_tensor(array if array.flags.carray else array.copy())
 
 
 def operand(value: object, name: str) -> Tensor:

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -66,9 +65,7 @@ def _as_tensor(value: Any, name: str, first: torch.Tensor, assigns: bool) -> tor
     if torch.compiler.is_dynamo_compiling():
         is_number = name in operands.VALUES and not hasattr(value, "dtype")
         return torch.as_tensor(value, dtype=first.dtype if is_number else None)
-    like = np.empty(0, operands.dtype_of(first.dtype))
-    array = operands.converted(value, name, [like], assigns)
-    return operands.as_tensor(array if array.flags.carray else array.copy())
+    return operands.tensor_like(first, value, name, assigns)
 
 
 def _is_plain(tensors: Tensors) -> bool:

@@ -1,15 +1,18 @@
 """The compiled form of an array function, for one signature: types, ranks and layouts."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from strew.backends.cpu.compiler import Compiler
 from strew.backends.cpu.memory import Memory
-from strew.backends.cpu.threads import Pool
+from strew.backends.shared.actions import Replay
+from strew.backends.shared.compiler import Compiler
+from strew.backends.shared.machine import Machine
+from strew.errors import StrewError, at_node
 from strew.ir.composer import Composer
-from strew.ir.dtypes import INT64, Array, DType
+from strew.ir.dtypes import INT64, DType
 from strew.ir.expr import ZERO, Buffer, Expr, Op, const, node
 from strew.ir.host import Env
 from strew.ir.program import Program
@@ -21,7 +24,10 @@ Lowering = Callable[..., Buffer | Sequence[Buffer]]
 
 _MAX_PLANS = 1024
 
+_MAX_RECENT = 4096
+
 memory = Memory()
+recent: dict[Hashable, "Bound"] = {}
 
 
 class Layout(NamedTuple):
@@ -31,11 +37,18 @@ class Layout(NamedTuple):
     shape: tuple[int | None, ...]  # as a rule, only extents of 1 are known
     repeats: tuple[bool, ...] | None = None  # which strides are 0; None if dense and row-major
 
-    @staticmethod
-    def of(array: Array, is_exact: bool = False) -> "Layout":
-        shape = tuple(extent if is_exact or extent == 1 else None for extent in array.shape)
-        repeats = None if array.flags.c_contiguous else tuple(not step for step in array.strides)
-        return Layout(array.dtype, shape, repeats)
+
+class Form(NamedTuple):
+    """An array without its elements."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in elements; None if dense and row-major
+
+    def layout(self, is_exact: bool) -> Layout:
+        shape = tuple(extent if is_exact or extent == 1 else None for extent in self.shape)
+        repeats = None if self.strides is None else tuple(not step for step in self.strides)
+        return Layout(self.dtype, shape, repeats)
 
 
 class Signature(NamedTuple):
@@ -85,25 +98,84 @@ class Traced:
             env.update(pair for pair in pairs if pair[0].op is not Op.CONST)
         return env
 
-    def symbols(self, numbers: Sequence[int], arrays: Sequence[Array]) -> Env:
-        env = self.extents(numbers, arrays)
-        for buffer, array in zip(self._arrays, arrays, strict=True):
-            pairs = zip(buffer.strides or (), array.strides, strict=False)
-            env.update((step, size // array.itemsize) for step, size in pairs if step is not ZERO)
+    def symbols(self, numbers: Sequence[int], forms: Sequence[Form]) -> Env:
+        env = self.extents(numbers, forms)
+        for buffer, form in zip(self._arrays, forms, strict=True):
+            pairs = zip(buffer.strides or (), form.strides or (), strict=True)
+            env.update(pair for pair in pairs if pair[0] is not ZERO)
         return env
 
 
 class Plan(Traced):
-    def __init__(self, signature: Signature, pool: Pool) -> None:
+    def __init__(self, signature: Signature, machine: Machine) -> None:
         super().__init__(signature)
         donated = frozenset(self.buffers[: signature.in_place])
-        self.run = Routine(
-            self.program, Compiler(pool, getattr(signature.lowering, "memory", memory)), donated
-        )
+        self.run = Routine(self.program, Compiler(machine), donated)
 
 
 traced_for = functools.lru_cache(_MAX_PLANS)(Traced)
-plan_for = functools.lru_cache(_MAX_PLANS)(Plan)
+_plan_for = functools.lru_cache(_MAX_PLANS)(Plan)
+
+
+class Bound:
+    """A plan, for arrays of these very forms."""
+
+    def __init__(
+        self,
+        lowering: Lowering,
+        options: tuple[Hashable, ...],
+        numbers: tuple[int, ...],
+        forms: dict[str, Form],
+        in_place: bool,
+        machine: Machine,
+    ) -> None:
+        self.plan = _plan(lowering, options, numbers, forms, in_place, machine)
+        self.results = len(self.plan.results)
+        self.replay: Replay | None = None  # from the second call on, if there is one
+        self._symbols, self._calls = self.plan.symbols(numbers, list(forms.values())), 0
+
+    def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        self._calls += 1
+        if self._calls == 2:
+            with contextlib.suppress(StrewError, MemoryError):  # the run itself will report it
+                self.replay = self.plan.run.replay(self._symbols, self.plan.buffers)
+        env = self._symbols.copy()
+        env.update(zip(self.plan.buffers, arrays, strict=False))
+        return self.plan.run(env)
+
+
+def remember(key: Hashable, bound: Bound) -> Bound:
+    if len(recent) >= _MAX_RECENT:
+        recent.clear()
+    recent[key] = bound
+    return bound
+
+
+def _plan(
+    lowering: Lowering,
+    options: tuple[Hashable, ...],
+    numbers: tuple[int, ...],
+    forms: dict[str, Form],
+    in_place: bool,
+    machine: Machine,
+) -> Plan:
+    label = lowering.__name__
+    is_long = any(extent >= 2**31 for form in forms.values() for extent in form.shape)
+
+    def planned(is_exact: bool) -> Plan:
+        layouts = tuple((name, form.layout(is_exact)) for name, form in forms.items())
+        signature = Signature(label, lowering, options, len(numbers), layouts, in_place, is_long)
+        return _plan_for(signature, machine)
+
+    try:
+        return planned(is_exact=False)
+    except StrewError as error:
+        failure = error
+    try:
+        planned(is_exact=True)  # its message has extents where the other has symbols
+    except StrewError as error:
+        failure = error
+    raise at_node(failure, label)
 
 
 def _item(source: Buffer, position: int) -> Expr:

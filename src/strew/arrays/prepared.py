@@ -4,14 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strew.arrays import operands, plans
-from strew.arrays.calls import run
+from strew.arrays import operands
+from strew.arrays.calls import cpu, run
 from strew.arrays.operands import Tensor
-from strew.backends.cpu import sorting, threads
-from strew.backends.cpu.kernel import Machine
+from strew.backends.shared.machine import Machine
 from strew.errors import InputError
 from strew.frontends.numpy import elements, segments
-from strew.ir.dtypes import Array
 from strew.runtime import forking
 
 
@@ -21,8 +19,9 @@ class Prepared:
 
     size: int
     count: int  # of ids
-    _segments: dict[str, Array]
-    _edges: dict[str, Array]  # sorted by target
+    _segments: dict[str, Tensor]
+    _edges: dict[str, Tensor]  # sorted by target
+    _reach: int | None  # one more than the highest source, if none is negative
 
     def __repr__(self) -> str:
         return f"Prepared({self.count} {'edges' if self._edges else 'ids'}, size={self.size})"
@@ -36,50 +35,71 @@ def prepare(
     weight: Tensor | None = None,
 ) -> Prepared:
     """To pass in the place of `ids` or `target`. With `source`, it stands for the whole graph."""
-    ids = operands.as_array(operands.index(ids, "ids"), "ids")
-    size = size_of(ids) if size is None else operands.extent(size, "size")
-    dtype = np.dtype("int32" if max(size, ids.size) < 2**31 - 2**16 else "int64")
-    keys = run(segments.prepare, (dtype.name,), (size,), {"ids": ids})
-    with forking.gate:
-        machine = Machine(threads.pool(threads.default_count()), plans.memory)
-        starts, order = sorting.Sorter(len(keys), size, dtype, machine)(keys)
-    known = {"ids": keys, "starts": starts} | ({} if order is None else {"order": order})
     if source is None and weight is not None:
         raise InputError("weight belongs to a graph, and so needs source too")
     if getattr(weight, "requires_grad", False):
         raise InputError("a weight that needs a gradient must be given to propagate, not prepare")
-    edges = (
-        {}
-        if source is None
-        else {"source": _sorted(operands.index(source, "source"), "source", known)}
-    )
+    ids = operands.index(ids, "ids")
+    size = size_of(ids) if size is None else operands.extent(size, "size")
+    count = ids.shape[0] if ids.ndim else 0
+    dtype = np.dtype("int32" if max(size, count) < 2**31 - 2**16 else "int64")
+    keys = run(segments.prepare, (dtype.name,), (size,), {"ids": ids})
+    machine, keys = _home_of(keys)
+    with forking.gate:
+        starts, order = machine.sorter(count, size, dtype)(keys)
+        if levels := machine.piece_levels(count, size, dtype):
+            levels(starts)  # a device notes them now, and so need not wait later
+    known = {"ids": keys, "starts": starts} | ({} if order is None else {"order": order})
+    edges, reach = {}, None
+    if source is not None:
+        edges["source"], reach = _narrowed(
+            _sorted(operands.index(source, "source"), "source", known)
+        )
     if weight is not None:
         edges["weight"] = _sorted(operands.operand(weight, "weight"), "weight", known)
-    return Prepared(size, len(keys), known, edges)
+    return Prepared(size, count, known, edges, reach)
 
 
-def _sorted(given: Tensor, name: str, known: dict[str, Array]) -> Array:
-    array = operands.as_array(given, name)
-    if array.shape[:1] != known["ids"].shape:
-        count, shape = len(known["ids"]), list(array.shape)
+def _home_of(keys: Tensor) -> tuple[Machine, Tensor]:
+    if not operands.is_on_device(keys):
+        return cpu(is_torch=False), operands.as_array(keys)
+    from strew.arrays import devices
+
+    return devices.machine(keys), keys
+
+
+def _sorted(given: Tensor, name: str, known: dict[str, Tensor]) -> Tensor:
+    keys = known["ids"]
+    if given.shape[:1] != keys.shape:
+        count, shape = len(keys), list(given.shape)
         raise InputError(
             f"{name} must have an entry for each of the {count} ids, got shape {shape}"
         )
-    if (
-        name == "source"
-        and array.dtype == np.int64
-        and np.array_equal(short := array.astype("i4"), array)
-    ):
-        array = short
-    if "order" not in known:
-        return array.copy()
-    result: Array = run(elements.take, (0,), (), {"data": array, "indices": known["order"]})
-    return result
+    if operands.is_torch(keys):
+        from strew.arrays import devices
+
+        given = devices.beside(keys, given, name)
+    else:
+        given = operands.as_array(given, name)
+    if "order" in known:
+        return run(elements.take, (0,), (), {"data": given, "indices": known["order"]})
+    return given.clone() if operands.is_torch(given) else given.copy()
+
+
+def _narrowed(source: Tensor) -> tuple[Tensor, int | None]:
+    """With one more than its highest value. An `x` with so many rows needs no check."""
+    dtype = operands.dtype_of(source.dtype) if operands.is_torch(source) else source.dtype
+    if dtype.kind != "i" or source.ndim != 1 or not len(source) or source.min() < 0:
+        return source, None
+    reach = int(source.max()) + 1
+    if reach < 2**31:
+        source = run(segments.prepare, ("int32",), (reach,), {"ids": source})
+    return source, reach
 
 
 def size_of(ids: Tensor) -> int:
     """One more than the highest id."""
-    if operands.is_torch(ids) and operands.is_watched([ids]):
+    if operands.is_torch(ids) and (not ids.is_cpu or operands.is_watched([ids])):
         from strew.arrays import operators
 
         size: int = operators.size_of(ids)

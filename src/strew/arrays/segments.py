@@ -54,20 +54,25 @@ def propagate(
 
     `size` defaults to that of `x`. A prepared graph stands for both `source` and `target`.
     """
-    tensors = {"x": x}
+    tensors, is_checked = {"x": x}, False
     if isinstance(source, Prepared):
         size = _add_graph(tensors, source, size, weight is not None)
+        is_checked = source._reach is not None and bool(source._reach <= _extent(x, axis))
         if target is not None or offsets is not None:
             raise InputError("a prepared graph has its targets; got target or offsets too")
     else:
         tensors["source"] = source
         if size is None and offsets is None and not isinstance(target, Prepared):
-            shape, axis = operand(x, "x").shape, integer(axis, "axis")
-            size = shape[axis] if -len(shape) <= axis < len(shape) else 0
+            size = _extent(x, axis)
         size = _add_segments(tensors, target, offsets, size, "target")
     if weight is not None:
         tensors["weight"] = weight
-    return call(lowerings.propagate, (reduce, axis), (size,), tensors)
+    return call(lowerings.propagate, (reduce, axis, is_checked), (size,), tensors)
+
+
+def _extent(x: Tensor, axis: int) -> int:
+    shape, axis = operand(x, "x").shape, integer(axis, "axis")
+    return shape[axis] if -len(shape) <= axis < len(shape) else 0  # the lowering refuses the axis
 
 
 def _add_segments(

@@ -1,7 +1,7 @@
 """`out=`: the result goes to the caller's own memory, which its operands may share."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -24,6 +24,8 @@ def scatter(
         return call(lowering, options, numbers, tensors)
     if operands.is_watched([out, *tensors.values()]):
         return _recorded(lowering, options, numbers, tensors, out)
+    if operands.is_on_device(tensors["data"]):
+        return _on_device(lowering, options, numbers, tensors, out)
     arrays: dict[str, Array] = {}
     for name, value in tensors.items():
         if type(value) is not np.ndarray:
@@ -62,6 +64,34 @@ def _recorded(
     return out.copy_(result)
 
 
+def _on_device(
+    lowering: Lowering,
+    options: tuple[Hashable, ...],
+    numbers: tuple[int, ...],
+    tensors: dict[str, Tensor],
+    out: Tensor,
+) -> Tensor:
+    data = tensors["data"]
+    if not operands.is_torch(out) or out.device != data.device:
+        raise DTypeError(f"out must be a tensor on {data.device}, as data is")
+    _check_fit(out, data)
+    if out.is_conj() or out.is_neg() or _overlaps_itself(out.shape, out.stride(), 1):
+        raise InputError("out must be writable, got a lazy view or one that overlaps itself")
+    in_place = data.data_ptr() == out.data_ptr() and data.stride() == out.stride()
+    in_place &= not (data.is_conj() or data.is_neg())
+
+    def apart(value: Tensor) -> Tensor:
+        is_shared = operands.is_torch(value) and (
+            value.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
+        )
+        return value.clone() if is_shared else value
+
+    given = {name: t if in_place and name == "data" else apart(t) for name, t in tensors.items()}
+    run(lowering, options, numbers, {**given, "out": out}, in_place)
+    sys.modules["torch"].autograd.graph.increment_version(out)
+    return out
+
+
 def _check_fit(out: Tensor, data: Tensor) -> None:
     if out.dtype != data.dtype:
         raise DTypeError(f"out must be {data.dtype}, as data is, got {out.dtype}")
@@ -79,14 +109,13 @@ def _writable(out: Tensor, data: Array, is_data: bool) -> Array:
     flags = target.flags
     if not flags.writeable or is_lazy:
         raise InputError("out must be writable, got a read-only array or a lazy view")
-    if not flags.forc and _overlaps_itself(target):
+    if not flags.forc and _overlaps_itself(target.shape, target.strides, target.itemsize):
         raise InputError(f"out must not overlap itself, got the strides {list(target.strides)}")
     return target
 
 
-def _overlaps_itself(array: Array) -> bool:
-    reach = array.itemsize
-    for step, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+def _overlaps_itself(shape: Sequence[int], strides: Sequence[int], reach: int) -> bool:
+    for step, extent in sorted(zip(map(abs, strides), shape, strict=True)):
         if extent > 1 and step < reach:
             return True
         reach += step * (extent - 1)

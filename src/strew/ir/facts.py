@@ -104,6 +104,14 @@ def written_by(scatter: Scatter, position: Expr) -> Expr:
     return algebra.where(algebra.less_equal(ZERO, position), value, scatter.base)
 
 
+def finished(scatter: Scatter, totals: list[Expr], updates: Expr) -> Expr:
+    """An element of the result, from its accumulators and its number of updates."""
+    count = polynomial.total(updates, const(scatter.include_self))
+    value = scatter.reduce.finish(totals, count, scatter.out.dtype)
+    is_hit = algebra.less(ZERO, updates)
+    return value if scatter.include_self else algebra.where(is_hit, value, scatter.base)
+
+
 def as_folds(scatter: Scatter) -> Gather:
     """A dense sum, as a loop over its result."""
     kept, dtype = scatter.out.rank, scatter.out.dtype

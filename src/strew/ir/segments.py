@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable
 
 from strew.errors import DTypeError
-from strew.ir import algebra, dtypes, facts, indexing
+from strew.ir import algebra, dtypes, facts, indexing, words
 from strew.ir.algebra import cast
 from strew.ir.composer import Composer
-from strew.ir.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64
+from strew.ir.dtypes import INT32, INT64, UINT32, UINT64
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Groups, Op, Shape, const, load, variables
 from strew.ir.facts import element
 from strew.ir.indexing import Write
@@ -87,8 +87,7 @@ class Segments:
         """
         indexing.check_reduction(how, value.dtype)
         program, position = self._compose.program, self.domain[self._axis]
-        is_short = dtypes.kind(value.dtype) == "float" and value.dtype.itemsize <= 4
-        can_pack = is_short and not (program.is_for_graph or program.has_long_axes)
+        can_pack = words.fits(value.dtype) and not (program.is_for_graph or program.has_long_axes)
         best, found = (self._packed_winners if can_pack else self._plain_winners)(value, how)
         is_found, zero = algebra.less(found, position.extent), const(0, value.dtype)
         values = self._compose.read(Read(self._shape, algebra.where(is_found, best, zero)))
@@ -113,22 +112,12 @@ class Segments:
 
     def _packed_winners(self, value: Expr, how: Reduction) -> tuple[Expr, Expr]:
         """In one pass: the maximum of words that hold a value's rank, and then its position."""
-        position, sign, shift = self.domain[self._axis], const(2**31, UINT32), const(2**32, UINT64)
-
-        def upward(number: Expr) -> Expr:
-            return number if how is MAX else algebra.apply(Op.NEG, number)
-
-        def flipped(word: Expr, is_positive: Expr) -> Expr:
-            return algebra.where(is_positive, algebra.add(word, sign), algebra.apply(Op.NEG, word))
-
-        wide = cast(value, FLOAT32)
-        bits = algebra.apply(Op.BITS, upward(wide))
-        rank = flipped(bits, algebra.less(bits, sign))
-        rank = algebra.where(algebra.equal(wide, wide), rank, const(-1, UINT32))
+        position, shift = self.domain[self._axis], const(2**32, UINT64)
+        extreme = Op.MAX if how is MAX else Op.MIN
+        rank = words.encoded(value, extreme, joins_zeros=True)
         rest = cast(difference(position.extent, position), UINT64)
         word = element(self.extreme(algebra.add(algebra.mul(cast(rank, UINT64), shift), rest), MAX))
-        rank = cast(algebra.floordiv(word, shift), UINT32)
-        best = upward(algebra.apply(Op.FLOAT, flipped(rank, algebra.less_equal(sign, rank))))
+        best = words.decoded(cast(algebra.floordiv(word, shift), UINT32), extreme, joins_zeros=True)
         return cast(best, value.dtype), difference(position.extent, cast(cast(word, UINT32), INT64))
 
     def logsumexp(self, value: Expr, empty: float = -math.inf, eps: float = 0) -> Buffer:

@@ -7,9 +7,10 @@ from typing import Any
 import onnx
 import onnx_ir
 
-from strew.backends.cpu.compiler import Compiler
+from strew.backends.cpu.machine import Cpu
 from strew.backends.cpu.threads import pool
 from strew.backends.onnx.targets import Target
+from strew.backends.shared.compiler import Compiler
 from strew.errors import ModelError
 from strew.frontends.onnx import editing
 from strew.frontends.onnx.call import label_of
@@ -89,8 +90,8 @@ class Plan:
         self._initial: Env = {value: weights.array(value) for value in held}
 
         last_use = {value: s for s in stages for value in (*s.makes, *s.reads)}
-        compiler = Compiler(pool(threads))
-        self._pool = compiler.machine.pool
+        compiler = Compiler(Cpu(pool(threads)))
+        self._pool = pool(threads)
         self._steps: list[tuple[Step, bool, list[Binding], list[Value]]] = []
         checked: set[Expr] = set()
         trusted = {s.work.out for s in stages if isinstance(s.work, Fused)}

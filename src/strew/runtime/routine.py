@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from strew.backends.cpu import actions
-from strew.backends.cpu.compiler import Compiler
+from strew.backends.shared import actions
+from strew.backends.shared.compiler import Compiler
 from strew.ir.dtypes import Array
 from strew.ir.expr import Buffer, Expr, Value
 from strew.ir.host import Env
@@ -21,6 +21,7 @@ class Routine:
         partition = fuse(program, can_delegate=lambda _: False)
         kernels = [step for step in partition.steps if isinstance(step, Fused)]
         self._outputs = [partition.resolve(output) for output in program.outputs]
+        self._machine = compiler.machine
         self._repeats = [k for k, out in enumerate(self._outputs) if out in self._outputs[:k]]
         made = {fused.out for fused in kernels}
         last_use = {value: fused for fused in kernels for value in (fused.out, *fused.reads)}
@@ -56,5 +57,5 @@ class Routine:
                 del env[value]
         results = [env[output] for output in self._outputs]
         for position in self._repeats:
-            results[position] = results[position].copy()
+            results[position] = self._machine.copy_of(results[position])
         return results

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from strew.backends.cpu.actions import Action, IndexFault
-from strew.backends.cpu.compiler import Compiler
+from strew.backends.shared.actions import Action, IndexFault
+from strew.backends.shared.compiler import Compiler
 from strew.errors import BadIndexError, ModelError, TooLargeError, at_node
 from strew.ir import host, interpreter
-from strew.ir.expr import Buffer, Expr, Op, Value, find, symbols
+from strew.ir.expr import Buffer, Expr, Op, Value, find, loaded, symbols
 from strew.ir.host import Env
 from strew.ir.polynomial import product
 from strew.ir.program import Program
@@ -31,7 +31,9 @@ class Step(Protocol):
 def bind(bindings: Iterable[Binding], env: Env) -> None:
     for symbol, source, position in bindings:
         array = env[source]
-        env[symbol] = array.shape[position] if symbol.op is Op.DIM else int(array.flat[position])
+        env[symbol] = (
+            array.shape[position] if symbol.op is Op.DIM else int(array.reshape(-1)[position])
+        )
 
 
 def symbols_of(fused: Fused) -> list[Expr]:
@@ -85,7 +87,8 @@ class KernelStep:
         self._runner = compiler.compile(loop, epilogue, spare)
         self._label = loop.label
         self._check = host.checker(requires) if requires else None
-        self._report = IndexReport(program, fused.parts, through=fused.parts)
+        self._indices = IndexReport(program, fused.parts, through=fused.parts)
+        self._on_host = compiler.machine.on_host
         self._unverified = list(unverified)
         self._shapes = [host.evaluator(buffer.shape) for buffer in unverified]
         self._points = host.evaluator([product(*(var.extent for var in loop.domain))])
@@ -119,6 +122,10 @@ class KernelStep:
         if self._points(env) == (0,):  # an empty loop would never look at its indices
             actions.append(self._report)
         return actions + self._runner.bind(env)
+
+    def _report(self, env: Env) -> None:
+        read = loaded(*(index for _, indices in self._indices.checks for index in indices))
+        self._indices({**env, **{b: self._on_host(env[b]) for b in read if b in env}})
 
     def _verify(self, buffer: Buffer, shape: tuple[int, ...], env: Env) -> None:
         """Kernels trust the analysis with their memory, so a wrong inference must stop here."""

@@ -32,7 +32,7 @@ def backend(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any
 
 def _as_subscript(self: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
     """The form that PyTorch's partitioner knows to be fusible."""
-    if not self.dim() or index.dim() != 1 or not self.is_cpu:
+    if not self.dim() or index.dim() != 1:
         return NotImplemented
     return torch.ops.aten.index(self, [*[None] * (dim % self.dim()), index]).contiguous()
 

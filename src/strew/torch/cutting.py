@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from strew.backends.cpu.memory import Memory
 from strew.frontends.aten import dense
-from strew.torch.nodes import Role, is_own, name_of, role_of, value_of
+from strew.torch.nodes import Role, device_of, is_own, name_of, role_of, value_of
 from strew.torch.regions import Region
 
 
@@ -27,7 +27,8 @@ class _Cutter:
 
     def __init__(self, source: Graph, memory: Memory) -> None:
         self.graph, self._memory = Graph(), memory
-        self._roles = {node: role_of(node) for node in source.nodes}
+        device = device_of(source)
+        self._roles = {node: role_of(node, device) for node in source.nodes}
         self._done: dict[Node, Node] = {}
         self._sizes: dict[Any, tuple[Node, int | None]] = {}  # where each is first seen
         for node in source.nodes:

@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from strew.frontends.aten import dense
@@ -41,14 +41,23 @@ def value_of(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
-def role_of(node: Node) -> Role:
+def device_of(graph: Graph) -> torch.device:
+    """The one whose nodes are fused: a GPU if there is one."""
+    values = (value_of(node) for node in graph.nodes)
+    devices = (
+        value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda
+    )
+    return next(devices, torch.device("cpu"))
+
+
+def role_of(node: Node, device: torch.device) -> Role:
     name = name_of(node)
     if node.op != "call_function":
         return Role.FOREIGN
     if node.target is operator.getitem and is_own(node.all_input_nodes[0]):
-        return role_of(node.all_input_nodes[0])
+        return role_of(node.all_input_nodes[0], device)
     values = torch.utils._pytree.tree_leaves([value_of(n) for n in (node, *node.all_input_nodes)])
-    if not all(map(_is_usable, values)):
+    if not all(_is_usable(value, device) for value in values):
         return Role.FOREIGN
     if is_own(node):
         return Role.INDEXING
@@ -64,10 +73,10 @@ def role_of(node: Node) -> Role:
     return Role.INDEXING if is_indexing else Role.FOREIGN
 
 
-def _is_usable(value: Any) -> bool:
+def _is_usable(value: Any, device: torch.device) -> bool:
     if isinstance(value, torch.Tensor):
         is_dense = value.layout == torch.strided and not value.is_nested
-        return is_dense and value.is_cpu and value.dtype in _ARITHMETIC_TYPES
+        return is_dense and value.device == device and value.dtype in _ARITHMETIC_TYPES
     return isinstance(value, int | torch.SymInt)
 
 

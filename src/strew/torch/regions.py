@@ -47,7 +47,9 @@ class Region:
 
     def __call__(self, *values: Any) -> list[torch.Tensor]:
         tensors = dict(zip(self._names, values, strict=False))
-        results = calls.run(self._lowering, (), values[len(tensors) :], tensors)
+        # The first tensor says where results go, so there must be one.
+        given = tensors or {"nothing": torch.empty(0, device=value_of(self.outputs[0]).device)}
+        results = calls.run(self._lowering, (), values[len(tensors) :], given)
         results = list(results) if isinstance(results, tuple) else [results]
         for position, axes in self._restoring:  # later views count on PyTorch's strides
             results[position] = results[position].permute(axes)
@@ -62,7 +64,7 @@ class _Lowering:
 
     def __call__(self, compose: Composer, /, *numbers: Expr, **buffers: Buffer) -> list[Buffer]:
         region, extents = self._region, _Extents()
-        given = dict(zip(region.tensors, buffers.values(), strict=True))
+        given = dict(zip(region.tensors, buffers.values(), strict=False))
         sizes = [
             pair
             for node, buffer in given.items()

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
-from strew.backends.cpu.actions import Action, Allocate, Release
-from strew.backends.cpu.direct import InPlace, nest_of, trailing_free
-from strew.backends.cpu.kernel import Filler, Kernel, Machine, Nest
-from strew.ir import algebra, facts, host
+from strew.backends.shared.actions import Action, Release, Runner
+from strew.backends.shared.direct import nest_of, trailing_free
+from strew.backends.shared.machine import Filler, Machine
+from strew.backends.shared.nests import Nest
+from strew.ir import algebra, facts
 from strew.ir.dtypes import INT64, UINT8, DType
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, node, variable, variables
 from strew.ir.host import Env
-from strew.ir.polynomial import product, total
-from strew.ir.reductions import REPLACE, Accumulator
+from strew.ir.polynomial import product
+from strew.ir.reductions import Accumulator
 from strew.ir.statements import Gather, Scatter
 
 
@@ -59,15 +60,15 @@ class _Chunked:
         (self._chunks,) = Buffer("chunks", INT64, [None]).shape
         self._copies: dict[Buffer, Filler] = {}
         self._passes: list[tuple[Nest, Nest]] = []  # for one chunk, and for several
-        self._kernels: dict[Nest, Kernel] = {}
+        self._kernels: dict[Nest, Runner] = {}
 
     def bind(self, sizes: Env, chunks: int = 1) -> list[Action]:
         sizes = {**sizes, self._chunks: chunks}
         actions = [action for fill in self._copies.values() for action in fill.bind(sizes)]
         for nest in (nests[chunks > 1] for nests in self._passes):
             if nest not in self._kernels:
-                self._kernels[nest] = Kernel(nest, self._machine)
-            actions += self._kernels[nest].bind(sizes, chunks if chunks > 1 else None)
+                self._kernels[nest] = self._machine.kernel(nest)
+            actions += self._kernels[nest].bind(sizes)
         return [*actions, *self._finish.bind(sizes), Release(self._copies)]
 
     def _add_pass(self, main: _Copies, *tally: _Copies) -> None:
@@ -77,7 +78,7 @@ class _Chunked:
 
         split = nest(node(Op.TASK, (), INT64))
         row = product(*main.scatter.extents[len(split.domain) - split.independent :])
-        self._passes.append((nest(ZERO), replace(split, grain=row)))
+        self._passes.append((nest(ZERO), replace(split, grain=row, tasks=self._chunks)))
         self._copies.update((c.buffer, Filler(c.start, self._machine)) for c in (main, *tally))
 
     def _finish_with(self, out: Buffer, value: Expr, epilogue: Gather | None) -> None:
@@ -112,9 +113,7 @@ class Private(_Chunked):
         for copies in others:
             self._add_pass(copies)
         totals = [copies.total(variables(scatter.out.shape)) for copies in sums]
-        value = reduce.finish(totals, total(count, const(scatter.include_self)), dtype)
-        if not scatter.include_self:
-            value = algebra.where(algebra.less(ZERO, count), value, scatter.base)
+        value = facts.finished(scatter, totals, count)
         self._finish_with(scatter.out, value, epilogue)
 
 
@@ -135,38 +134,3 @@ class LastWriter(_Chunked):
 
     def bind(self, sizes: Env, chunks: int = 1) -> list[Action]:
         return [*super().bind(sizes, chunks), *self._read.bind(sizes), Release([self._last])]
-
-
-class Compacted:
-    """For a few updates to a large result. Those that meet are reduced in the last one's slot."""
-
-    def __init__(
-        self, scatter: Scatter, donor: Buffer | None, counting: DType, machine: Machine
-    ) -> None:
-        last, place = facts.last_update_of(scatter, counting)
-        # Only the places that get an update are read, so the table needs no clearing.
-        self._last, self._shape, self._memory = (
-            last.out,
-            host.evaluator(last.out.shape),
-            machine.memory,
-        )
-        self._mark = Kernel(nest_of(last, load(last.out, last.coords), last.value), machine)
-        placed = algebra.Rewriter(
-            dict(zip(variables(scatter.out.shape), scatter.coords, strict=True))
-        )
-        position = algebra.cast(placed(load(last.out, place)), INT64)
-        slot = facts.update_at(scatter, position)
-        self._slots = Buffer("slots", scatter.out.dtype, scatter.extents)
-        coords = tuple(slot.get(var, var) for var in scatter.domain)
-        reduced = replace(scatter, out=self._slots, base=placed(scatter.base), coords=coords)
-        self._reduce = Private(reduced, None, counting, machine)
-        assigned = replace(
-            scatter, value=load(self._slots, coords), reduce=REPLACE, include_self=True
-        )
-        self._write = InPlace(assigned, donor, machine)
-
-    def bind(self, sizes: Env) -> list[Action]:
-        actions: list[Action] = [Allocate(self._last, self._shape(sizes), self._memory)]
-        for stage in (self._mark, self._reduce, self._write):
-            actions += stage.bind(sizes)
-        return [*actions, Release([self._last, self._slots])]

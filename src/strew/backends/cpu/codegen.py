@@ -2,13 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
 
 from strew.backends.cpu import jit
 from strew.backends.cpu.assembler import Variable
 from strew.backends.cpu.emitter import FAULT, MAX_DENSE_STRIDE, Emitter
-from strew.ir import loops, polynomial
-from strew.ir.expr import ONE, Buffer, Expr, Op, Shape, find, walk
+from strew.backends.shared.nests import FlatNest, simplified
+from strew.ir import polynomial
+from strew.ir.expr import Expr, Op, Shape, find, walk
 
 # Eight 256-bit registers: a row of this size is summed without touching memory.
 _ROW_BYTES = 256
@@ -19,47 +19,9 @@ _MAX_FIXED_ROW = 4096
 _CACHED_KERNELS = 1024
 
 
-@dataclass(frozen=True)
-class FlatNest:
-    """`target = value` at each point of the domain. Nests that differ only in names are equal."""
-
-    domain: Shape
-    expressions: Shape  # the target, its value, and those of a tally
-    independent: int  # so many trailing loops are free of conflicts
-    grain: Expr  # a task takes a multiple of so many points
-    buffers: tuple[Buffer, ...]
-    params: int
-    prefetches: bool = False
-
-    @property
-    def target(self) -> Expr:
-        return self.expressions[0]
-
-    @property
-    def value(self) -> Expr:
-        return self.expressions[1]
-
-    def over(self, domain: Shape, expressions: Shape) -> "FlatNest":
-        return replace(self, domain=domain, expressions=expressions)
-
-
 @functools.lru_cache(maxsize=_CACHED_KERNELS)
 def compile_nest(nest: FlatNest) -> jit.Compiled:
-    return jit.Compiled(_Generator(_simplified(nest)).text())
-
-
-def _simplified(nest: FlatNest) -> FlatNest:
-    """Without loops of one step or divisions that a split removes, and with long inner loops."""
-    domain, exprs = nest.domain, nest.expressions
-    ordered = len(domain) - nest.independent  # the loops before this position keep their order
-    while found := loops.find_flattened(domain, exprs):
-        domain, exprs = loops.split(domain, exprs, *found)
-        ordered += found[0] < ordered
-    ordered -= sum(var.extent is ONE for var in domain[:ordered])
-    domain, exprs = loops.reorder(domain, exprs, [var for var in domain if var.extent is not ONE])
-    for at in reversed(range(ordered, len(domain) - 1)):
-        domain, exprs = loops.merge(domain, exprs, at) or (domain, exprs)
-    return replace(nest.over(domain, exprs), independent=len(domain) - ordered)
+    return jit.Compiled(_Generator(simplified(nest)).text())
 
 
 class _Generator:

@@ -1,26 +1,22 @@
 """A loop nest that can be run at any size.
 
-Tensors become flat buffers and symbolic extents become arguments, so a new size compiles nothing.
-The exceptions are bounded: a few row widths, strides that turn out to be 0 or 1, and prefetching.
+A new size compiles nothing. The exceptions are bounded: a few row widths, strides that turn out to
+be 0 or 1, and prefetching.
 """
 
-import functools
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 from strew.backends.cpu import jit
-from strew.backends.cpu.actions import Action, Allocate, Launch
-from strew.backends.cpu.codegen import FlatNest, compile_nest
-from strew.backends.cpu.memory import Memory
+from strew.backends.cpu.codegen import compile_nest
 from strew.backends.cpu.threads import Pool
-from strew.ir import algebra, bounds, host, loops, polynomial
-from strew.ir.dtypes import INT64, DType
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, find, load, loaded, node, walk
-from strew.ir.facts import element, is_data_dependent
+from strew.backends.shared.actions import Action, Launch
+from strew.backends.shared.nests import FlatNest, Nest, flatten
+from strew.ir import algebra, host, loops, polynomial
+from strew.ir.expr import ONE, ZERO, Expr, Op, const, find, walk
+from strew.ir.facts import is_data_dependent
 from strew.ir.host import Env
 from strew.ir.polynomial import difference, product
-from strew.ir.statements import Gather
 
 MAX_WIDTHS = 4  # row widths that one kernel is compiled for, besides its general form
 _MAX_SPECIAL_WIDTH = 1024
@@ -33,56 +29,12 @@ _CACHED_BYTES = 1 << 20  # in a table of this size, prefetching costs more than 
 Fixed = tuple[tuple[Expr, int], ...]  # parameters, with the values that are compiled in
 
 
-@dataclass(frozen=True)
-class Machine:
-    pool: Pool
-    memory: Memory
-
-
-@dataclass(frozen=True)
-class Nest:
-    """`target = value` at each point of the domain, in order. The value may read the target."""
-
-    domain: Shape
-    target: Expr
-    value: Expr
-    independent: int  # so many trailing loops are free of conflicts
-    grain: Expr = ONE  # points that must stay in one task
-    work: Expr | None = None  # how often the value's innermost part runs, if not once a point
-    # Another target and its value, assigned once for each point of the loops that have conflicts.
-    tally: tuple[Expr, ...] = ()
-
-    @property
-    def expressions(self) -> tuple[Expr, ...]:
-        return self.target, self.value, *self.tally
-
-    @staticmethod
-    def of(gather: Gather, work: Expr | None = None) -> "Nest":
-        return Nest(gather.domain, element(gather.out), gather.value, gather.out.rank, work=work)
-
-
 class Kernel:
-    def __init__(self, nest: Nest, machine: Machine) -> None:
-        self._pieces = [_Piece(piece, machine.pool) for piece in _split_cases(nest, _MAX_PIECES)]
-
-    def bind(self, sizes: Env, tasks: int | None = None) -> list[Action]:
-        """With `tasks`, the nest is cut into exactly so many."""
-        return [action for piece in self._pieces for action in piece.bind(sizes, tasks)]
-
-
-class Filler:
-    """Allocates a Gather's result and computes it."""
-
-    def __init__(self, gather: Gather, machine: Machine, work: Expr | None = None) -> None:
-        self._out, self._memory = gather.out, machine.memory
-        self._shape = host.evaluator(gather.out.shape)
-        self._kernel = Kernel(Nest.of(gather, work), machine)
+    def __init__(self, nest: Nest, pool: Pool) -> None:
+        self._pieces = [_Piece(piece, pool) for piece in _split_cases(nest, _MAX_PIECES)]
 
     def bind(self, sizes: Env) -> list[Action]:
-        shape = self._shape(sizes)
-        if max(math.prod(shape), *shape, 0) > bounds.MAX_EXTENT:
-            raise MemoryError(f"a tensor of shape {list(shape)} is too large")
-        return [Allocate(self._out, shape, self._memory), *self._kernel.bind(sizes)]
+        return [action for piece in self._pieces for action in piece.bind(sizes)]
 
 
 def _split_cases(nest: Nest, pieces: int) -> Iterator[Nest]:
@@ -105,23 +57,25 @@ def _split_cases(nest: Nest, pieces: int) -> Iterator[Nest]:
 class _Piece:
     def __init__(self, nest: Nest, pool: Pool) -> None:
         self._pool = pool
-        self._buffers = list(dict.fromkeys([nest.target.payload, *loaded(*nest.expressions)]))
-        self._flat, atoms = _flatten(nest, self._buffers)
+        self._buffers = nest.buffers
+        self._flat, atoms = flatten(nest)
         points = product(*(var.extent for var in nest.domain))
         work = product(nest.work or points, const(_cost(nest)))
-        self._numbers = host.evaluator([points, work, nest.grain, _table_bytes(nest), *atoms])
+        self._numbers = host.evaluator(
+            [points, work, nest.grain, nest.tasks, _table_bytes(nest), *atoms]
+        )
         self._widths, self._strides = _worth_fixing(self._flat)
         self._variants: dict[tuple[Fixed, bool], jit.Compiled] = {}
         self._known_widths: set[Fixed] = set()
 
-    def bind(self, sizes: Env, tasks: int | None) -> list[Action]:
-        points, work, grain, tables, *params = self._numbers(sizes)
+    def bind(self, sizes: Env) -> list[Action]:
+        points, work, grain, tasks, tables, *params = self._numbers(sizes)
         if not points:
             return []
         fixed = self._fixed(params, work) if self._widths or self._strides else ()
         variant = fixed, tables > _CACHED_BYTES
         compiled = self._variants.get(variant) or self._compile(*variant)
-        if tasks is None:
+        if not tasks:
             most = self._pool.threads * _TASKS_PER_THREAD if self._pool.threads > 1 else 1
             tasks = min(most, work // _TASK_WORK, points // grain) or 1
         return [Launch(self._pool.job(compiled, params, tasks), self._buffers)]
@@ -161,60 +115,6 @@ def _table_bytes(nest: Nest) -> Expr:
         if is_data_dependent(read)
     }
     return polynomial.total(*sizes.values())
-
-
-@functools.cache
-def _slot(number: int, dtype: DType) -> Buffer:
-    return Buffer(f"b{number}", dtype, [None], number)
-
-
-def _flatten(nest: Nest, buffers: list[Buffer]) -> tuple[FlatNest, list[Expr]]:
-    """The nest without names, and the expressions that its parameters stand for."""
-    slots = {buffer: _slot(number, buffer.dtype) for number, buffer in enumerate(buffers)}
-
-    offsets: dict[Expr, Expr] = {}
-
-    def unfixed(position: Expr) -> Expr:
-        """A fixed offset is an argument too, or each step of an unrolled loop would be compiled."""
-        offset = polynomial.terms(position).get(ONE, 0)
-        stand_in = node(Op.ITEM, (), INT64, (slots[buffers[0]], offset)) if offset else ZERO
-        offsets[stand_in] = const(offset)
-        return polynomial.total(position, const(-offset), stand_in)
-
-    def flat_load(part: Expr) -> Expr:
-        if part.op is Op.CHECKED:
-            return algebra.checked(unfixed(part.args[0]), part.args[1])
-        if part.op is not Op.LOAD:
-            return part
-        return load(slots[part.payload], [unfixed(algebra.address(part))])
-
-    roots = [*nest.domain, nest.grain, *map(algebra.Rewriter({}, flat_load), nest.expressions)]
-    atoms = list(dict.fromkeys(_invariant_atoms(roots, set())))
-    params = {}
-    for number, atom in enumerate(atoms):
-        param = node(Op.PARAM, (), INT64, (number, bounds.interval(atom)[0] >= 0))
-        params[atom] = algebra.cast(param, atom.dtype)
-    renamed, rank = tuple(map(algebra.Rewriter(params), roots)), len(nest.domain)
-    flat = FlatNest(
-        renamed[:rank],
-        renamed[rank + 1 :],
-        nest.independent,
-        renamed[rank],
-        tuple(slots.values()),
-        len(atoms),
-    )
-    return flat, [offsets.get(atom) or algebra.cast(atom, INT64) for atom in atoms]
-
-
-def _invariant_atoms(exprs: Sequence[Expr], seen: set[Expr]) -> Iterator[Expr]:
-    """The largest parts that Python can work out. Sums and products stay: they show strides."""
-    for expr in exprs:
-        if expr not in seen and expr.op is not Op.CONST:
-            seen.add(expr)
-            if expr.op not in (Op.SUM, Op.PRODUCT) and host.is_computable(expr):
-                yield expr
-            else:
-                yield from _invariant_atoms(expr.args, seen)
 
 
 def _worth_fixing(flat: FlatNest) -> tuple[list[Expr], list[Expr]]:

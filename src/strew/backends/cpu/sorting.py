@@ -5,8 +5,8 @@ import functools
 from strew.backends.cpu import jit
 from strew.backends.cpu.arithmetic import element_type, shuffle, vector_type
 from strew.backends.cpu.assembler import Assembler, Operand
-from strew.backends.cpu.kernel import Machine
-from strew.backends.cpu.threads import Job
+from strew.backends.cpu.threads import Pool
+from strew.backends.shared.actions import Job, Memory
 from strew.ir.dtypes import Array, DType
 
 _KEYS_PER_TASK = 8192
@@ -16,15 +16,15 @@ _LANES = 16
 class Sorter:
     """Sorts `count` keys that lie in [0, groups)."""
 
-    def __init__(self, count: int, groups: int, dtype: DType, machine: Machine) -> None:
+    def __init__(self, count: int, groups: int, dtype: DType, pool: Pool, memory: Memory) -> None:
         # Each chunk has its own counters, so more chunks than keys per group only add work.
-        chunks = max(1, min(machine.pool.threads, count // max(groups, _KEYS_PER_TASK)))
-        self._empty, self._dtype = machine.memory.empty, dtype
+        chunks = max(1, min(pool.threads, count // max(groups, _KEYS_PER_TASK)))
+        self._empty, self._dtype = memory.empty, dtype
         self._shapes = (groups + 1,), (chunks, groups), (count,)
-        stretches = max(1, min(machine.pool.threads, count // _KEYS_PER_TASK))
+        stretches = max(1, min(pool.threads, count // _KEYS_PER_TASK))
         phases = {"bounds": stretches, "count": chunks, "sum": 1, "place": chunks}
         self._bounds, *self._phases = (
-            machine.pool.job(_kernel(phase, dtype), (count, groups, chunks), tasks)
+            pool.job(_kernel(phase, dtype), (count, groups, chunks), tasks)
             for phase, tasks in phases.items()
         )
 
@@ -39,15 +39,14 @@ class Sorter:
         return offsets, order
 
 
-def hub_test(groups: int, longest: int, dtype: DType, machine: Machine) -> Job:
+def hub_test(groups: int, longest: int, dtype: DType, pool: Pool) -> Job:
     """A job on offsets, which reports whether a group has more than `longest` keys."""
-    return machine.pool.job(_kernel("hub", dtype), (longest, groups, 1), 1)
+    return pool.job(_kernel("hub", dtype), (longest, groups, 1), 1)
 
 
-def owners(count: int, groups: int, dtype: DType, machine: Machine) -> Job:
-    """A job on int64 keys and their offsets, which fills in the keys."""
-    tasks = max(1, min(machine.pool.threads, count // _KEYS_PER_TASK))
-    return machine.pool.job(_kernel("owners", dtype), (count, groups, 1), tasks)
+def owners(count: int, groups: int, dtype: DType, pool: Pool) -> Job:
+    tasks = max(1, min(pool.threads, count // _KEYS_PER_TASK))
+    return pool.job(_kernel("owners", dtype), (count, groups, 1), tasks)
 
 
 @functools.cache

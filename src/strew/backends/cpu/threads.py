@@ -15,15 +15,14 @@ import numbers
 import os
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from strew.backends.cpu import jit
 from strew.backends.cpu.assembler import Assembler, Operand
+from strew.backends.shared.actions import Job
 from strew.errors import InputError
-
-Job = Callable[..., int]
 
 MAX_THREADS = 1024
 

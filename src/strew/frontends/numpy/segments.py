@@ -8,7 +8,7 @@ import numpy as np
 
 from strew.errors import InputError
 from strew.frontends.numpy.arguments import converted, reduction
-from strew.ir import algebra, dtypes, indexing, movement
+from strew.ir import algebra, dtypes, facts, indexing, movement
 from strew.ir.composer import Composer
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Groups, Shape, load
 from strew.ir.movement import normalize_axis
@@ -83,6 +83,7 @@ def propagate(
     compose: Composer,
     reduce: str,
     axis: int,
+    is_checked: bool,
     size: Expr,
     x: Buffer,
     source: Buffer,
@@ -91,7 +92,10 @@ def propagate(
     edges: Buffer | None = None,
     **given: Buffer,
 ) -> Buffer:
-    """In a prepared graph, `edges` says where each edge stood, and so where its weight is."""
+    """In a prepared graph, `edges` says where each edge stood, and so where its weight is.
+
+    `is_checked` says that every source is known to be a row of `x`.
+    """
     axis = normalize_axis(axis, x.rank)
     _check_vector(source, "source")
     if target is not None:
@@ -101,7 +105,8 @@ def propagate(
         compose.require(fits, message, *source.shape, *target.shape)
     selection = indexing.along_axis(x, source, axis)
     segments = segments_of(compose, selection.shape, axis, size, target, **given)
-    value = load(x, selection.coords)
+    coords = map(facts.unchecked, selection.coords) if is_checked else selection.coords
+    value = load(x, coords)
     if weight is not None:
         factor = _weight(compose, weight, segments.domain[axis:], edges)
         value = algebra.mul(

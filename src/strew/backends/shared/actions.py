@@ -7,17 +7,22 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from strew.backends.cpu.memory import Memory
-from strew.backends.cpu.threads import Job
-from strew.ir.dtypes import Array
+from strew.ir.dtypes import Array, DType
 from strew.ir.expr import Buffer, Value
 from strew.ir.host import Env
 
+Job = Callable[..., int]  # takes arrays, and gives nonzero for a fault
 Action = Callable[[Env], object]
-Replay = Callable[[list[Array]], Sequence[Array] | None]
+Replay = Callable[[list[Any]], Sequence[Any] | None]
 
 # A replay releases nothing before its end.
 _MAX_HELD_BYTES = 1 << 20
+
+
+class Memory(Protocol):
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
+
+    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]: ...
 
 
 class Runner(Protocol):

@@ -5,9 +5,9 @@ Every output element is written once, by one thread, with its updates taken in t
 
 from collections.abc import Mapping
 
-from strew.backends.cpu.actions import Action, Release, perform
-from strew.backends.cpu.grouping import PIECE, Column, Form, Grouping
-from strew.backends.cpu.kernel import Filler, Machine
+from strew.backends.shared.actions import Action, Release, perform
+from strew.backends.shared.grouping import Column, Form, Grouping
+from strew.backends.shared.machine import Filler, Machine
 from strew.ir import algebra, facts
 from strew.ir.algebra import cast, floordiv
 from strew.ir.dtypes import INT64
@@ -110,34 +110,55 @@ class _Lowered:
             running = (
                 accumulator.lift(scatter.base) if scatter.include_self else accumulator.identity
             )
-            first = start
-            if self._form.has_hubs:
-                partial = self._partial(accumulator)
-                slot, pieces = variable(-1, partial.shape[0]), floordiv(size, const(PIECE))
-                lowest = floordiv(start, const(PIECE))
+            first, partials = start, self._partials_of(accumulator)
+            for level, partial in reversed(list(enumerate(partials, 1))):
+                length, slot = const(self._machine.piece**level), variable(-1, partial.shape[0])
+                lowest, pieces = floordiv(first, length), floordiv(difference(stop, first), length)
                 piece = load(partial, [slot, *along.values()])
                 running = algebra.fold(
                     accumulator.combine, running, slot, lowest, total(lowest, pieces), piece
                 )
-                first = total(start, product(pieces, const(PIECE)))
+                first = total(first, product(pieces, length))
             term = accumulator.lift(self._term(rank, along, dict(enumerate(place))))
             totals.append(algebra.fold(accumulator.combine, running, rank, first, stop, term))
         count = total(size, const(scatter.include_self))
         result = reduce.finish(totals, count, scatter.out.dtype)
         return result if scatter.include_self else algebra.case(is_hit, result, scatter.base)
 
-    def _partial(self, accumulator: Accumulator) -> Buffer:
-        """The reduction of each whole piece of each hub."""
-        rows, grouping = self._rows, self._grouping
-        shape = [grouping.pieces.shape[0], *(var.extent for var in rows.axes)]
-        out = Buffer("partial", accumulator.dtype, shape)
+    def _partials_of(self, accumulator: Accumulator) -> list[Buffer]:
+        partials: list[Buffer] = []
+        for level in range(1, self._form.levels + 1):
+            partials.append(self._partial(accumulator, level, partials[-1] if partials else None))
+        return partials
+
+    def _partial(self, accumulator: Accumulator, level: int, smaller: Buffer | None) -> Buffer:
+        """The reduction of each whole piece of each group, in the slot where it starts."""
+        rows, grouping, piece = self._rows, self._grouping, self._machine.piece
+        keys, length = grouping.pieces(level), const(piece**level)
+        out = Buffer("partial", accumulator.dtype, [*keys.shape, *(v.extent for v in rows.axes)])
         slot, *along = variables(out.shape)
-        start, stop, key = (cast(load(grouping.pieces, [slot, const(k)]), INT64) for k in range(3))
-        coords = algebra.unflatten(key, [rows.scatter.out.shape[axis] for axis in rows.key_axes])
-        place = dict(zip(rows.key_axes, coords, strict=True))
-        rank = variable(-1, grouping.count)
-        term = accumulator.lift(self._term(rank, dict(zip(rows.axes, along, strict=True)), place))
-        value = algebra.fold(accumulator.combine, accumulator.identity, rank, start, stop, term)
-        work = product(*rows.scatter.extents)
-        self._partials[out] = Filler(Gather(out, value), self._machine, work)
+        key = load(keys, [slot])
+        begin, end = (cast(load(grouping.offsets, [k]), INT64) for k in (key, total(key, ONE)))
+        start = total(product(slot, length), algebra.mod(begin, length))
+        is_whole = algebra.less_equal(total(start, length), end)
+        if smaller is None:
+            coords = algebra.unflatten(key, [rows.scatter.out.shape[a] for a in rows.key_axes])
+            place, step = (
+                dict(zip(rows.key_axes, coords, strict=True)),
+                variable(-1, grouping.count),
+            )
+            term = accumulator.lift(
+                self._term(step, dict(zip(rows.axes, along, strict=True)), place)
+            )
+        else:
+            step, start = (
+                variable(-1, smaller.shape[0]),
+                floordiv(start, const(piece ** (level - 1))),
+            )
+            term = load(smaller, [step, *along])
+        stop = algebra.where(is_whole, total(start, const(piece)), start)
+        value = algebra.fold(accumulator.combine, accumulator.identity, step, start, stop, term)
+        self._partials[out] = Filler(
+            Gather(out, value), self._machine, product(*rows.scatter.extents)
+        )
         return out

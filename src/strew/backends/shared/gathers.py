@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from strew.backends.cpu.actions import Action, Alias, Runner
-from strew.backends.cpu.kernel import Filler, Kernel, Machine, Nest
+from strew.backends.shared.actions import Action, Alias, Runner
+from strew.backends.shared.machine import Filler, Machine
+from strew.backends.shared.nests import Nest
 from strew.ir import algebra, facts, host
 from strew.ir.expr import Buffer, Expr, Op, find, loaded
 from strew.ir.host import Env
@@ -15,7 +16,7 @@ from strew.ir.statements import Gather
 def gather_runner(gather: Gather, spare: frozenset[Buffer], machine: Machine) -> Runner:
     out = gather.out
     if out.rank == 1 and (elements := elements_of(gather.value, *gather.domain)):
-        return _Vector(out, elements)
+        return _Vector(out, elements, machine)
     position = algebra.flatten(gather.domain, out.shape)
     reads = find(Op.LOAD, gather.value)
     # What explains a bad index must outlive the kernel.
@@ -35,12 +36,13 @@ def gather_runner(gather: Gather, spare: frozenset[Buffer], machine: Machine) ->
 class _Vector:
     """A short vector that dimensions alone decide needs no kernel."""
 
-    def __init__(self, out: Buffer, elements: list[Expr]) -> None:
+    def __init__(self, out: Buffer, elements: list[Expr], machine: Machine) -> None:
+        self._machine = machine
         self._out, self._values = out, host.evaluator(elements)
 
     def bind(self, sizes: Env) -> list[Action]:
         out, vector = self._out, np.array(self._values(sizes), self._out.dtype)
-        return [lambda env: env.update({out: vector.copy()})]
+        return [lambda env: env.update({out: self._machine.copy_of(vector)})]
 
 
 class _Overwriter:
@@ -50,7 +52,7 @@ class _Overwriter:
         self._out, self._donor = gather.out, donor
         self._shape = host.evaluator(gather.out.shape)
         is_reshape = gather.value is facts.element(gather.out)
-        self._kernel = None if is_reshape else Kernel(Nest.of(gather), machine)
+        self._kernel = None if is_reshape else machine.kernel(Nest.of(gather))
 
     def bind(self, sizes: Env) -> list[Action]:
         shape = self._shape(sizes)

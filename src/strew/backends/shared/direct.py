@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from strew.backends.cpu.actions import Action, Alias, Release
-from strew.backends.cpu.kernel import Filler, Kernel, Machine, Nest
+from strew.backends.shared.actions import Action, Alias, Release
+from strew.backends.shared.machine import Filler, Machine
+from strew.backends.shared.nests import Nest
 from strew.ir import algebra, facts, loops
 from strew.ir.expr import (
     ONE,
@@ -72,7 +73,7 @@ class InPlace:
                     facts.element(staged.out),
                 )
         value = scatter.reduce.of(*([target, value] if scatter.include_self else [value]))
-        self._update = Kernel(nest_of(scatter, target, value), machine)
+        self._update = machine.kernel(nest_of(scatter, target, value))
 
     def bind(self, sizes: Env) -> list[Action]:
         start = [Alias(self._out, self._donor)] if self._donor else self._fill.bind(sizes)

@@ -2,11 +2,8 @@
 
 import functools
 
-import numpy as np
-
-from strew.backends.cpu import sorting
-from strew.backends.cpu.actions import Action, Allocate, Launch
-from strew.backends.cpu.kernel import Filler, Machine
+from strew.backends.shared.actions import Action, Allocate, Launch
+from strew.backends.shared.machine import Filler, Machine
 from strew.ir import host, interpreter
 from strew.ir.expr import Buffer
 from strew.ir.host import Env
@@ -14,10 +11,10 @@ from strew.ir.statements import Gather, Offsets, Positions, Sweep
 
 
 class Sweeper:
-    """Computes the values in a kernel. NumPy's pass over them runs at the speed of memory."""
+    """Computes the values in a kernel. A library's pass over them runs at the speed of memory."""
 
     def __init__(self, sweep: Sweep, machine: Machine) -> None:
-        self._out = sweep.out
+        self._out, self._machine = sweep.out, machine
         self._values = Buffer("values", sweep.value.dtype, (var.extent for var in sweep.domain))
         self._fill = Filler(Gather(self._values, sweep.value), machine)
         self._finish = self._list if isinstance(sweep, Positions) else self._sum
@@ -29,18 +26,13 @@ class Sweeper:
 
     def _check(self, end: int, env: Env) -> None:
         env[self._out] = env.pop(self._values)
-        interpreter.check_offsets(env[self._out], end)
+        interpreter.check_offsets(self._machine.on_host(env[self._out]), end)
 
     def _list(self, env: Env) -> None:
-        mask = env.pop(self._values)
-        flat = np.flatnonzero(mask)
-        env[self._out] = (
-            flat[None] if mask.ndim == 1 else np.stack(np.unravel_index(flat, mask.shape))
-        )
+        env[self._out] = self._machine.positions(env.pop(self._values))
 
     def _sum(self, env: Env) -> None:
-        values = env.pop(self._values)
-        env[self._out] = np.cumsum(values, -1, out=values)
+        env[self._out] = self._machine.running_sum(env.pop(self._values))
 
 
 class Owners:
@@ -52,6 +44,6 @@ class Owners:
 
     def bind(self, sizes: Env) -> list[Action]:
         count, entries = self._sizes(sizes)
-        job = sorting.owners(count, entries - 1, self._offsets.dtype, self._machine)
+        job = self._machine.owners(count, entries - 1, self._offsets.dtype)
         allocate = Allocate(self._ids, (count,), self._machine.memory)
         return [allocate, Launch(job, [self._ids, self._offsets] * 2)]

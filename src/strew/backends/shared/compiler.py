@@ -1,13 +1,11 @@
 """Turns each loop of a program into a runner."""
 
-from strew.backends.cpu import direct
-from strew.backends.cpu.actions import Runner
-from strew.backends.cpu.gathers import gather_runner
-from strew.backends.cpu.kernel import Filler, Machine
-from strew.backends.cpu.memory import Memory
-from strew.backends.cpu.schedules import Ids, ScatterRunner
-from strew.backends.cpu.sweeps import Owners, Sweeper
-from strew.backends.cpu.threads import Pool
+from strew.backends.shared import direct
+from strew.backends.shared.actions import Runner
+from strew.backends.shared.gathers import gather_runner
+from strew.backends.shared.machine import Filler, Machine
+from strew.backends.shared.scatters import Ids
+from strew.backends.shared.sweeps import Owners, Sweeper
 from strew.ir import facts
 from strew.ir.expr import Buffer, Expr, Op, Shape
 from strew.ir.polynomial import product
@@ -18,8 +16,8 @@ from strew.ir.statements import Gather, Loop, Sweep
 class Compiler:
     """Compiles the loops of one program. Give it them in the order in which they will run."""
 
-    def __init__(self, pool: Pool, memory: Memory | None = None) -> None:
-        self.machine = Machine(pool, memory or Memory())
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
         self._ids: dict[tuple[Shape, Expr, Expr], Ids] = {}
 
     def compile(
@@ -40,5 +38,5 @@ class Compiler:
             return Filler(gather, self.machine, product(*loop.extents))
         rows = Rows.of(direct.in_memory_order(loop))
         ids = self._ids.setdefault(rows.identity, Ids())
-        ids.users.append(ScatterRunner(rows, epilogue, spare, ids, self.machine))
+        ids.users.append(self.machine.scatter_runner()(rows, epilogue, spare, ids, self.machine))
         return ids.users[-1]

@@ -1,0 +1,63 @@
+"""The processor, with its threads and its memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from strew.backends.cpu import sorting
+from strew.backends.cpu.kernel import Kernel
+from strew.backends.cpu.memory import Memory
+from strew.backends.cpu.schedules import CpuScatter
+from strew.backends.cpu.threads import Pool
+from strew.backends.shared.actions import Job, Runner
+from strew.backends.shared.machine import Machine, Sorter
+from strew.backends.shared.nests import Nest
+from strew.ir.dtypes import Array, DType
+
+# A hub has too large a share of the updates for threads to balance.
+_MIN_HUB = 4096
+_HUB_SHARE = 1 / 8
+
+
+@dataclass(unsafe_hash=True)
+class Cpu(Machine):
+    pool: Pool
+    memory: Memory = field(default_factory=Memory)
+    piece = 512
+
+    def kernel(self, nest: Nest) -> Runner:
+        return Kernel(nest, self.pool)
+
+    def scatter_runner(self) -> Callable[..., Any]:
+        return CpuScatter
+
+    def sorter(self, count: int, groups: int, dtype: DType) -> Sorter:
+        return sorting.Sorter(count, groups, dtype, self.pool, self.memory)
+
+    def piece_levels(self, count: int, groups: int, dtype: DType) -> Callable[[Array], int] | None:
+        if count <= _MIN_HUB:
+            return None
+        has_hub = sorting.hub_test(groups, max(_MIN_HUB, int(count * _HUB_SHARE)), dtype, self.pool)
+        return lambda offsets: has_hub(*[offsets] * 4)
+
+    def piece_keys(self, offsets: Array, count: int, size: int) -> Array:
+        lasts = np.arange(size - 1, count, size, dtype=offsets.dtype)
+        return np.searchsorted(offsets[1:], lasts, "right")
+
+    def owners(self, count: int, groups: int, dtype: DType) -> Job:
+        return sorting.owners(count, groups, dtype, self.pool)
+
+    def positions(self, mask: Array) -> Array:
+        flat = np.flatnonzero(mask)
+        return flat[None] if mask.ndim == 1 else np.stack(np.unravel_index(flat, mask.shape))
+
+    def running_sum(self, values: Array) -> Array:
+        return np.cumsum(values, -1, out=values)
+
+    def on_host(self, array: Array) -> Array:
+        return array
+
+    def copy_of(self, array: Array) -> Array:
+        return array.copy()

@@ -1,0 +1,1 @@
+"""IR to Triton kernels, for CUDA and ROCm."""
