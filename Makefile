@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test opinfo bench
+.PHONY: demo test opinfo bench gpu
 
 demo: .venv/installed-base
 	$(BIN)/strew demo
@@ -27,6 +27,12 @@ bench: .venv/installed-bench
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --target .venv/peers torch-scatter
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/arrays.py --chart docs/arrays.svg
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/drop_in.py
+
+# In the active environment, which needs a PyTorch for the GPU, pytest-xdist and hypothesis.
+gpu:
+	TRITON_INTERPRET=0 STREW_EXAMPLES=45 PYTHONPATH=src $(PYTHON) -m pytest -q -n auto --maxprocesses 12 \
+		tests/test_gpu.py tests/test_kernels.py -k "test_gpu or triton"
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

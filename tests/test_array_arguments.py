@@ -147,3 +147,34 @@ assert strew.get_num_threads() == 1 and strew.segment_reduce([1, 2], [0, 0]).tol
 assert not {"torch", "onnx", "onnxruntime"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_wide_values_are_not_narrowed_first():
+    assert strew.at(np.array([5], "i4"))[[0]].min(np.array([2**32])).tolist() == [5]
+    assert strew.at(np.array([5], "i4"))[[0]].max(np.array([-(2**32) + 9])).tolist() == [5]
+    for size in (2, 100_000):
+        halves = np.zeros(size, "f2")
+        assert strew.at(halves)[[0, 0]].add(np.float32([1e5, 1 - 1e5]), out=halves)[0] == 1
+    assert strew.propagate(np.float16([2**-10]), [0], [0], weight=2.0**17).tolist() == [128]
+
+
+def test_a_prepared_graph_keeps_the_rows_of_x():
+    x, source, target = np.arange(6.0).reshape(3, 2), [0, 1, 2], [1, 1, 0]
+    expected = strew.propagate(x, source, target)
+    assert_same(strew.propagate(x, strew.prepare(target, source=source)), expected)
+    assert_same(strew.propagate(x, source, strew.prepare(target)), expected)
+    assert_same(strew.propagate(x, strew.prepare(target, 2, source=source)), expected[:2])
+    with pytest.raises(IndexError, match="source has index 7, but x has 3 rows"):
+        strew.propagate(x, strew.prepare(target, source=[0, 1, 7]))
+
+
+def test_a_parameter_is_updated_in_place_without_a_copy():
+    table = torch.nn.Parameter(torch.zeros(100_000, 4))
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        strew.at(table)[[1, 1]].add(1, out=table)
+    assert table.sum() == 8 and "aten::copy_" not in {event.name for event in profile.events()}
+
+
+def test_logsumexp_refuses_integers():
+    with pytest.raises(TypeError, match="floating point"):
+        strew.segment_reduce([1, 2], [0, 0], reduce="logsumexp")

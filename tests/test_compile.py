@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from strew.torch import compiling, nodes
+from strew.torch import compiling, mutation, nodes
 
 F = torch.nn.functional
 NETWORKS = ["GCN", "GraphSAGE", "GIN", "GAT", "EdgeCNN"]
@@ -110,3 +110,62 @@ def test_training_keeps_no_row_for_each_edge():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t) or t, lambda t: t):
         torch.compile(network("GAT"), backend="strew", dynamic=True)(x, edges)
     assert max(tensor.numel() for tensor in sizes) < 3000 * 4
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, i, k: x[i] * k + k % 5,
+        lambda x, i, k: torch.zeros(20 + k, 3).index_add(0, i, x[i] * k),
+        lambda x, i, k: assigned(x, slice(k, None), 0) * x[i][:k].sum(),
+        lambda x, i, k: (x[i].sigmoid() ** 2 + F.silu(x[i]))[:k] * 2,
+        lambda x, i, k: torch.zeros(2).index_add(0, torch.zeros(3).long(), torch.ones(3)),
+    ],
+)
+def test_numbers_that_change_sign(program):
+    torch.compiler.reset()
+    x, i = torch.randn(5, 3), torch.tensor([0, 1, 1, 2, 0])
+    compiled = torch.compile(program, backend="strew", mode="reduce-overhead")
+    for k in (2, 3, -4, -2):
+        torch.testing.assert_close(compiled(x, i, k), program(x, i, k))
+
+
+def queue(x, i, kept):
+    out = x[i] @ kept.clone().T + (kept[i.repeat(2)] * x[0]).sum()
+    with torch.no_grad():
+        kept[:2] = x[:2]
+    return out
+
+
+def test_gradients_read_inputs_as_they_were():
+    x, i = torch.randn(5, 3, requires_grad=True), torch.tensor([0, 1, 1, 2, 0])
+    calls = queue, torch.compile(queue, backend="strew")
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(x, i, torch.ones(4, 3)).sum(), x) for f in calls)
+    )
+
+
+def cached(key):
+    def step(cache, i, new):
+        cache[key(i)] = new
+        return cache.sum(0)
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("step", "is_in_place"),
+    [
+        (cached(lambda i: (slice(None), i)), True),
+        (cached(lambda i: (slice(None), slice(1, 3))), True),
+        (lambda cache, i, new: cache.index_add_(1, i, new * cache[:, i]) + 1, True),
+        (lambda cache, i, new: cache * 2 + cache.index_copy_(1, i, new), False),
+    ],
+)
+def test_a_cache_is_written_in_place(step, is_in_place, monkeypatch):
+    torch.compiler.reset()
+    i, new, caches = torch.tensor([3, 1]), torch.randn(4, 2), torch.randn(4, 6).repeat(2, 1, 1)
+    expected, calls, written = step(caches[0], i, new), [], mutation._written
+    monkeypatch.setattr(mutation, "_written", lambda *a, **k: calls.append(a) or written(*a, **k))
+    torch.testing.assert_close(torch.compile(step, backend="strew")(caches[1], i, new), expected)
+    assert torch.equal(*caches) and len(calls) == is_in_place

@@ -157,6 +157,41 @@ def test_exports_and_compiles_for_any_size():
         torch.testing.assert_close(compiled(*args), Pooling()(*args))
 
 
+def test_every_function_traces_with_dynamic_shapes():
+    calls = [(getattr(ts, name), *draw(name, 3)) for name in NAMES]
+
+    def everything(calls):
+        return [function(*args, **kwargs) for function, args, kwargs in calls]
+
+    calls = [
+        (f, args, {k: v for k, v in kwargs.items() if k != "out"}) for f, args, kwargs in calls
+    ]
+    compiled = torch.compile(everything, backend="strew", dynamic=True, fullgraph=True)
+    torch.testing.assert_close(compiled(calls), everything(calls))
+
+
+class Sized(torch.nn.Module):
+    def forward(self, x, index):
+        sums = ts.scatter_add(x, index, 0, dim_size=index.max() + 2)
+        return (
+            sums,
+            strew.at(x)[index].add(x.shape[0]),
+            strew.segment_reduce(x, index, index.max().item() + 1),
+        )
+
+
+def test_sizes_that_depend_on_data():
+    example, other = ((torch.randn(n, 2), torch.arange(n) // 2) for n in (6, 9))
+    exported = torch.export.export(
+        Sized(), example, dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}] * 2
+    )
+    for module in (
+        exported.module(),
+        torch.compile(Sized(), backend="strew", fullgraph=True, dynamic=True),
+    ):
+        torch.testing.assert_close(module(*other), Sized()(*other))
+
+
 def test_install():
     program = """
 import strew.torch_scatter

@@ -4,6 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from strew import process as process
 from strew.errors import (
     BadIndexError,
     DTypeError,

@@ -37,7 +37,8 @@ def is_watched(values: Iterable[Any]) -> bool:
         return any(map(is_torch, values))
     for value in values:
         if isinstance(value, torch.Tensor) and (
-            value.requires_grad or type(value) is not torch.Tensor
+            (value.requires_grad and torch.is_grad_enabled())
+            or (type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter)
         ):
             return True
     return False
@@ -51,13 +52,18 @@ def is_triton_forced() -> bool:
 
 
 def is_on_device(value: Any) -> bool:
-    return is_torch(value) and (not value.is_cpu or is_triton_forced())
+    return (
+        type(value) is not np.ndarray
+        and is_torch(value)
+        and (not value.is_cpu or is_triton_forced())
+    )
 
 
 def is_recording(torch: Any) -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
 
@@ -78,7 +84,10 @@ def converted(value: Any, name: str, earlier: Sequence[Array], assigns: bool = F
         if not earlier or hasattr(value, "dtype"):
             return as_array(value, name)
         if name in VALUES:
-            return _numbers(value, name, earlier[0].dtype, assigns)
+            dtype = earlier[0].dtype
+            return _numbers(
+                value, name, dtypes.computing(dtype) if name == "weight" else dtype, assigns
+            )
         return as_array(index(value, name), name)
     return array
 
@@ -119,9 +128,19 @@ def dtype_of(torch_dtype: Hashable) -> DType:
     return dtype
 
 
-def integer(value: Any, name: str) -> int:
-    if type(value).__name__ == "SymInt":  # a traced size stays symbolic
-        return value  # type: ignore[no-any-return]
+def is_symbolic(number: Any) -> bool:
+    """Whether a number may be one that a trace follows, and so must not be looked at."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (
+        torch.compiler.is_dynamo_compiling() or isinstance(number, torch.SymInt)
+    )
+
+
+def integer(value: Any, name: str) -> Any:
+    if type(value) is not int and is_torch(value) and not value.is_floating_point():
+        value = value.item()
+    if is_symbolic(value):
+        return value
     try:
         return operator.index(value)
     except TypeError:
@@ -129,8 +148,8 @@ def integer(value: Any, name: str) -> int:
 
 
 def extent(value: Any, name: str) -> int:
-    number = value if type(value) is int else integer(value, name)
-    if type(number) is int and not 0 <= number <= bounds.MAX_EXTENT:
+    number: int = value if type(value) is int else integer(value, name)
+    if not is_symbolic(number) and not 0 <= number <= bounds.MAX_EXTENT:
         raise InputError(f"{name} must be from 0 to 2**48, got {number}")
     return number
 

@@ -7,8 +7,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from strew.arrays import calls, operands
 from strew.arrays.plans import Layout, Signature, Traced, traced_for
@@ -37,6 +38,7 @@ def call(
         _as_tensor(value, name, first, "replace" in options) for name, value in given.items()
     ]
     if torch.compiler.is_dynamo_compiling():
+        options = tuple(guard_scalar(o) if isinstance(o, int | float) else o for o in options)
         text = repr((function, options, tuple(given)))
         return getattr(torch.ops.strew, function)(tensors, numbers, text)
     return _apply(_recipe(function, options, tuple(given)), numbers, tensors)
@@ -44,8 +46,6 @@ def call(
 
 def size_of(ids: torch.Tensor) -> Any:
     """One more than the highest id, as a number that a trace can follow."""
-    if statically_known_true(ids.numel() == 0):
-        return 0
     return torch.nn.functional.pad(ids.flatten().long(), (1, 0), value=-1).max().item() + 1
 
 
@@ -60,11 +60,16 @@ def _recipe(function: str, options: tuple[Any, ...], names: tuple[str, ...]) -> 
 def _as_tensor(value: Any, name: str, first: torch.Tensor, assigns: bool) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    if isinstance(value, torch.SymInt):
-        return torch.scalar_tensor(value, dtype=torch.int64)  # type: ignore[arg-type]
-    if torch.compiler.is_dynamo_compiling():
-        is_number = name in operands.VALUES and not hasattr(value, "dtype")
-        return torch.as_tensor(value, dtype=first.dtype if is_number else None)
+    is_traced, dtype = (
+        torch.compiler.is_dynamo_compiling(),
+        first.dtype if name in operands.VALUES else None,
+    )
+    if isinstance(value, torch.SymInt | torch.SymFloat) or (
+        is_traced and type(value) in (int, float)
+    ):
+        return torch.scalar_tensor(value, dtype=dtype or torch.int64, device=first.device)
+    if is_traced:
+        return torch.as_tensor(value, dtype=None if isinstance(value, np.ndarray) else dtype)
     return operands.tensor_like(first, value, name, assigns)
 
 
@@ -72,11 +77,7 @@ def _is_plain(tensors: Tensors) -> bool:
     """Whether PyTorch has nothing to do for a call but to note it for the gradient."""
     plain = torch.Tensor, torch.nn.Parameter
     is_real = all(type(tensor) in plain and not tensor.is_meta for tensor in tensors)
-    return (
-        is_real
-        and not operands.is_recording(torch)
-        and not torch._C._are_functorch_transforms_active()
-    )
+    return is_real and not operands.is_recording(torch)
 
 
 def _operator(recipe: Recipe) -> Any:
@@ -86,6 +87,8 @@ def _operator(recipe: Recipe) -> Any:
 def _apply(recipe: Recipe, numbers: Sequence[int], tensors: Tensors) -> Tensors:
     if _is_plain(tensors):
         return _with_gradient(recipe, numbers, tensors)
+    if torch._C._are_functorch_transforms_active():
+        raise StrewError(f"{recipe.__name__} does not work under vmap or torch.func's transforms")
     return _operator(recipe)(tensors, numbers, recipe.text)
 
 

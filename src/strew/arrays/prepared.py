@@ -1,6 +1,6 @@
 """Ids and graphs that are checked and sorted once, for many calls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from strew.arrays import operands
 from strew.arrays.calls import cpu, run
 from strew.arrays.operands import Tensor
 from strew.backends.shared.machine import Machine
-from strew.errors import InputError
+from strew.errors import DTypeError, InputError
 from strew.frontends.numpy import elements, segments
 from strew.runtime import forking
 
@@ -22,6 +22,17 @@ class Prepared:
     _segments: dict[str, Tensor]
     _edges: dict[str, Tensor]  # sorted by target
     _reach: int | None  # one more than the highest source, if none is negative
+    _is_open: bool  # no size was given, so `propagate` takes that of its `x`
+    _longer: dict[int, Tensor] = field(default_factory=dict)
+
+    def _starts(self, size: int) -> Tensor:
+        """With empty segments added at the end."""
+        starts = self._segments["starts"]
+        if size != self.size and size not in self._longer:
+            places = np.minimum(np.arange(size + 1), self.size)
+            self._longer.clear()
+            self._longer[size] = run(elements.take, (0,), (), {"data": starts, "indices": places})
+        return starts if size == self.size else self._longer[size]
 
     def __repr__(self) -> str:
         return f"Prepared({self.count} {'edges' if self._edges else 'ids'}, size={self.size})"
@@ -40,6 +51,7 @@ def prepare(
     if getattr(weight, "requires_grad", False):
         raise InputError("a weight that needs a gradient must be given to propagate, not prepare")
     ids = operands.index(ids, "ids")
+    is_open = size is None
     size = size_of(ids) if size is None else operands.extent(size, "size")
     count = ids.shape[0] if ids.ndim else 0
     dtype = np.dtype("int32" if max(size, count) < 2**31 - 2**16 else "int64")
@@ -57,7 +69,7 @@ def prepare(
         )
     if weight is not None:
         edges["weight"] = _sorted(operands.operand(weight, "weight"), "weight", known)
-    return Prepared(size, count, known, edges, reach)
+    return Prepared(size, count, known, edges, reach, is_open)
 
 
 def _home_of(keys: Tensor) -> tuple[Machine, Tensor]:
@@ -89,6 +101,8 @@ def _sorted(given: Tensor, name: str, known: dict[str, Tensor]) -> Tensor:
 def _narrowed(source: Tensor) -> tuple[Tensor, int | None]:
     """With one more than its highest value. An `x` with so many rows needs no check."""
     dtype = operands.dtype_of(source.dtype) if operands.is_torch(source) else source.dtype
+    if dtype.kind not in "iu":
+        raise DTypeError(f"source must be integers, but are {dtype}")
     if dtype.kind != "i" or source.ndim != 1 or not len(source) or source.min() < 0:
         return source, None
     reach = int(source.max()) + 1

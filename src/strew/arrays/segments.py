@@ -3,7 +3,7 @@
 from strew.arrays.calls import call
 from strew.arrays.operands import Tensor, extent, index, integer, operand
 from strew.arrays.prepared import Prepared, size_of
-from strew.errors import InputError
+from strew.errors import BadIndexError, InputError
 from strew.frontends.numpy import segments as lowerings
 
 
@@ -54,16 +54,23 @@ def propagate(
 
     `size` defaults to that of `x`. A prepared graph stands for both `source` and `target`.
     """
-    tensors, is_checked = {"x": x}, False
+    tensors, rows, is_checked = {"x": x}, _extent(x, axis), False
+    graph = source if isinstance(source, Prepared) else target
+    if size is None and offsets is None and (not isinstance(graph, Prepared) or graph._is_open):
+        size = rows
     if isinstance(source, Prepared):
-        size = _add_graph(tensors, source, size, weight is not None)
-        is_checked = source._reach is not None and bool(source._reach <= _extent(x, axis))
         if target is not None or offsets is not None:
             raise InputError("a prepared graph has its targets; got target or offsets too")
+        size = _add_graph(tensors, source, size, weight is not None)
+        is_checked = source._reach is not None
+        if source._reach is not None and source._reach > rows:
+            raise BadIndexError(
+                f"propagate: source has index {source._reach - 1}, but x has {rows} rows"
+            )
+    elif isinstance(target, Prepared) and target._edges:
+        raise InputError("a prepared graph has its sources, and so goes in the place of source")
     else:
         tensors["source"] = source
-        if size is None and offsets is None and not isinstance(target, Prepared):
-            size = _extent(x, axis)
         size = _add_segments(tensors, target, offsets, size, "target")
     if weight is not None:
         tensors["weight"] = weight
@@ -89,7 +96,7 @@ def _add_segments(
     if isinstance(ids, Prepared):
         tensors.update(ids._segments)
         tensors[name] = tensors.pop("ids")
-        return _agreed(size, ids.size)
+        return _add_starts(tensors, ids, size)
     if offsets is not None:
         tensors["offsets"] = offsets = index(offsets, "offsets")
         if offsets.ndim != 1 or not offsets.shape[0]:
@@ -108,10 +115,19 @@ def _add_graph(
         raise InputError("source must be ids or a graph prepared with source=, got prepared ids")
     if is_weighted and "weight" in graph._edges:
         raise InputError("weight must be None, since the graph was prepared with one")
-    tensors.update(graph._edges, starts=graph._segments["starts"])
+    tensors.update(graph._edges)
     if is_weighted and "order" in graph._segments:
         tensors["edges"] = graph._segments["order"]
-    return _agreed(size, graph.size)
+    return _add_starts(tensors, graph, size)
+
+
+def _add_starts(tensors: dict[str, Tensor], ids: Prepared, size: int | None) -> int:
+    if size is None or not ids._is_open:
+        size = _agreed(size, ids.size)
+    elif (size := extent(size, "size")) < ids.size:
+        raise BadIndexError(f"the prepared ids have index {ids.size - 1}, but the size is {size}")
+    tensors["starts"] = ids._starts(size)
+    return size
 
 
 def _agreed(size: int | None, known: int) -> int:

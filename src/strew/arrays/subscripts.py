@@ -81,7 +81,7 @@ class Selection:
         return scatter(lowerings.update, options, self._bounds, tensors, out)
 
 
-def _bound(number: object) -> int:
+def _bound(number: object) -> Any:
     """Beyond any extent, all bounds and steps are alike."""
     bound = operands.integer(number, "a slice's bound")
-    return max(-MAX_EXTENT, min(bound, MAX_EXTENT)) if type(bound) is int else bound
+    return bound if operands.is_symbolic(bound) else max(-MAX_EXTENT, min(bound, MAX_EXTENT))

@@ -54,7 +54,7 @@ class Composer:
         return out
 
     def write(self, write: Write) -> Buffer:
-        out = self.program.buffer("out", write.value.dtype, write.shape)
+        out = self.program.buffer("out", write.base.dtype, write.shape)
         operands = tuple(loaded(write.base, *write.coords, write.value))
         write = write.requiring(self._conditions(write.requires))
         self.program.add_write(out, write, self._label, operands, self._origin)

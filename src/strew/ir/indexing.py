@@ -54,9 +54,10 @@ def assign(
     value: Expr,
     reduce: Reduction = REPLACE,
     include_self: bool = True,
+    is_wide: bool = False,
 ) -> Write:
-    """`value` is over the variables of the selection's shape."""
-    if value.dtype != data.dtype:
+    """`value` is over the variables of the selection's shape. It may be wide where it is summed."""
+    if value.dtype != data.dtype and not is_wide:
         raise DTypeError(f"updates are {value.dtype}, but data is {data.dtype}")
     check_reduction(reduce, data.dtype)
     domain, coords = variables(selection.shape), selection.coords

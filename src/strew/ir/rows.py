@@ -76,7 +76,7 @@ class Rows:
         ids = self.identity[1]
         ids = ids.args[0] if ids.op is Op.CAST else ids
         source: Buffer | None = ids.payload if ids.op is Op.LOAD else None
-        return source.groups if source and ids is facts.element(source) else None
+        return source.groups if source and ids.args == variables(self.identity[0]) else None
 
     def per_update(self, expr: Expr) -> Expr:
         """An expression that is the same along a row, over the updates' own variables."""

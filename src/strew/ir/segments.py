@@ -170,6 +170,7 @@ class Segments:
             is_finite = algebra.less(algebra.apply(Op.ABS, peak), const(math.inf, peak.dtype))
             return algebra.where(is_finite, peak, const(0, peak.dtype))
 
+        _widened(value)  # refuses integers
         shifts = self._compose.map(finite, self.extreme(value, MAX))
         power, zero = self._power(value, shifts), const(0, dtypes.computing(value.dtype))
         sums = self.reduce(power, SUM)

@@ -57,7 +57,9 @@ def select(compose: Composer, data: Buffer, key: Sequence[Subscript]) -> Selecti
     # Arrays that stand apart put their axes first.
     is_apart = any(are_arrays) and sum(are_arrays) < len(_between(are_arrays))
     place = 0 if is_apart or place is None else place
-    common, fits = movement.broadcast_shapes((), *shapes) if len(shapes) != 1 else (shapes[0], None)
+    common, fits = (
+        movement.broadcast_shapes(*shapes) if len(shapes) > 1 else ([*shapes, ()][0], None)
+    )
     counts = [span.count for _, span in kept]
     shape = (*counts[:place], *common, *counts[place:])
     domain, end = variables(shape), place + len(common)

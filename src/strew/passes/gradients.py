@@ -77,7 +77,7 @@ class _Backward:
                 rule = _ScatterRule(self._compose, loop, gradient)
                 of_base, of_value = rule.slopes()
                 self._spread(variables(loop.out.shape), loop.base, of_base)
-                self._spread(loop.domain, loop.value, of_value)
+                self._spread(loop.domain, loop.value, cast(of_value, loop.value.dtype))
         return [self._gathered(source) for source in self._wanted]
 
     def _varies(self, expr: Expr) -> bool:

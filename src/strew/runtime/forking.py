@@ -9,6 +9,9 @@ import threading
 import time
 import weakref
 
+# Its hook for a fork must be registered first, and so run last: a thread inside may need its lock.
+import strew.backends.cpu.memory  # noqa: F401
+
 # Time for ONNX Runtime's workers, which a finished run has just released, to fall asleep.
 _SETTLING_SECONDS = 0.002
 

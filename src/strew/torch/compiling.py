@@ -14,14 +14,18 @@ from torch.utils.checkpoint import CheckpointPolicy
 from strew.arrays import plans
 from strew.backends.cpu.memory import Memory
 from strew.torch.cutting import fused
+from strew.torch.mutation import mutations, origin, write_in_place
 from strew.torch.nodes import name_of, value_of
 
 
-def backend(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+def backend(module: GraphModule, example_inputs: list[Any], **_: Any) -> Callable[..., Any]:
+    """`mode=` and `options=` are Inductor's, and change nothing here."""
+
+    def for_inference(graph: GraphModule, _: Any) -> Any:
+        return make_boxed_func(fused(write_in_place(_without_copies(graph)), plans.memory))
+
     compiler = aot_autograd(
-        inference_compiler=lambda graph, _: make_boxed_func(
-            fused(_without_copies(graph), plans.memory)
-        ),
+        inference_compiler=for_inference,
         # Training is short of memory, so what a region frees must be there for PyTorch.
         fw_compiler=lambda graph, _: make_boxed_func(fused(graph, Memory(recycles=False))),
         partition_fn=_partition,
@@ -39,10 +43,16 @@ def _as_subscript(self: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
 
 def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Rows that are gathered for each edge are gathered again in the backward graph, not kept."""
+    changing = mutations(joint)
     for node in _without_copies(joint).graph.nodes:
-        is_gather = name_of(node) in ("index.Tensor", "gather.default")
-        if is_gather and "recompute" not in node.meta and _size(node) > _size(node.args[0]):
-            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+        if (
+            name_of(node) in ("index.Tensor", "gather.default", "clone.default")
+            and "recompute" not in node.meta
+        ):
+            if any(origin(source) in changing for source in node.all_input_nodes):
+                node.meta.update(recompute=CheckpointPolicy.MUST_SAVE, ac_graph_id=0)
+            elif _size(node) > _size(node.args[0]):
+                node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
@@ -53,10 +63,16 @@ def _size(node: Node) -> float:
 
 
 def _without_copies(module: GraphModule) -> GraphModule:
-    """Nothing is mutated in these graphs, so a copy matters only if the caller gets it."""
+    """Only inputs are ever mutated, so another copy matters only if the caller gets it."""
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
         (source,) = node.all_input_nodes
-        if not node.kwargs and value_of(source).is_contiguous() and not _is_exposed(node):
+        is_own = origin(source).op == "call_function"
+        if (
+            is_own
+            and not node.kwargs
+            and value_of(source).is_contiguous()
+            and not _is_exposed(node)
+        ):
             node.replace_all_uses_with(source)
             module.graph.erase_node(node)
     module.recompile()

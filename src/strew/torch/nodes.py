@@ -85,6 +85,8 @@ def _is_plain(node: Node, name: str) -> bool:
         rank, dims = value_of(node.args[0]).dim(), value_of(node.args[1])
         is_trailing = 0 < len(dims or ()) < rank and min(d % rank for d in dims) == rank - len(dims)
         return is_trailing and value_of(node).is_floating_point()
+    if name == "pow.Tensor_Scalar" and node.args[1] not in (1, 2):
+        return False
     tensors = [value_of(n) for n in node.all_input_nodes if isinstance(value_of(n), torch.Tensor)]
     if name == "_to_copy.default":  # C leaves a float's conversion to a narrow integer open
         return value_of(node).is_floating_point() or not tensors[0].is_floating_point()

@@ -72,7 +72,8 @@ class _Lowering:
         ]
         told = [*map(value_of, region.numbers), *region.sizes]
         sizes += [
-            (size, algebra.maximum(item, ZERO)) for size, item in zip(told, numbers, strict=True)
+            (size, _as_extent(item) if _is_nonnegative(size) else item)
+            for size, item in zip(told, numbers, strict=True)
         ]
         extents.learn(sizes)
         values: dict[Node, Any] = {
@@ -131,6 +132,14 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
+def _is_nonnegative(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.is_nonnegative)
+
+
+def _as_extent(number: Expr) -> Expr:
+    return algebra.maximum(number, ZERO)
+
+
 class _Extents:
     """The IR's expression for each of PyTorch's sizes. Equal sizes get the same one."""
 
@@ -147,11 +156,10 @@ class _Extents:
         shape = [self._size(size) for size in value_of(node).shape]
         filled = [found or (own and own[axis]) for axis, found in enumerate(shape)]
         assert all(filled), f"the shape of {node} is not known from its region's inputs"
-        return tuple(extent for extent in filled if extent)
+        return tuple(_as_extent(extent) for extent in filled if extent)
 
     def number(self, size: Any, own: Expr) -> Expr:
-        is_extent = isinstance(size, torch.SymInt) and size.node.expr.is_nonnegative
-        return (self._size(size) if is_extent else None) or own
+        return self._size(size) or own
 
     def _size(self, size: Any) -> Expr | None:
         return self._convert(size.node.expr) if isinstance(size, torch.SymInt) else const(size)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -14,6 +15,12 @@ from strew.ir.dtypes import Array, DType
 _ALIGNMENT = 64
 _SMALL = 128 * 1024  # the system allocator recycles these well enough
 _MAX_BLOCKS = 64
+
+
+_lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @dataclass(eq=False)
@@ -38,7 +45,6 @@ class Memory:
         self._recycles = recycles
         self._blocks: list[_Block] = []  # the most recently used, and so the warmest, is last
         self._most_used = 0
-        self._lock = threading.Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -47,7 +53,7 @@ class Memory:
         if not self._recycles:
             memory = np.empty(size + _ALIGNMENT, np.uint8)
             return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
-        with self._lock:
+        with _lock:
             for block in reversed(self._blocks):
                 if size <= block.size <= size + size // 2 and _references(block) == _UNUSED:
                     self._blocks.remove(block)
@@ -63,7 +69,7 @@ class Memory:
 
     def release(self) -> None:
         """Forget every block. One that is in use lives on in its arrays."""
-        with self._lock:
+        with _lock:
             self._blocks, self._most_used = [], 0
 
     def _allocate(self, size: int) -> _Block:

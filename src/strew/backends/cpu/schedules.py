@@ -74,6 +74,7 @@ class CpuScatter(ScatterRunner):
         pays_alone = steps >= 2 * TINY and (
             row_bytes >= _WIDE_ROW_BYTES or (is_wide and not can_chunk)
         )
+        pays_alone |= not self._is_single_step and not self._affordable_copies(updates, rows, size)
         if is_dense and (pays_alone or (is_shared and (is_wide or not self._rows.groups))):
             return self._grouped_by(counting).bind(sizes)
         if can_chunk:

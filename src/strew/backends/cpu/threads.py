@@ -19,6 +19,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from strew import process
 from strew.backends.cpu import jit
 from strew.backends.cpu.assembler import Assembler, Operand
 from strew.backends.shared.actions import Job
@@ -128,11 +129,13 @@ class Pool:
 
 
 _pools: dict[tuple[int, ctypes.CDLL | None], Pool] = {}
-_first_process = os.getpid()
 
 
 def pool(threads: int, openmp: ctypes.CDLL | None = None) -> Pool:
-    key = threads, openmp if os.getpid() == _first_process else None  # OpenMP hangs after a fork
+    key = (
+        threads,
+        None if process.is_forked() else openmp,
+    )  # OpenMP hangs after a fork
     return _pools.get(key) or _pools.setdefault(key, Pool(*key))
 
 

@@ -73,7 +73,7 @@ class InPlace:
                     facts.element(staged.out),
                 )
         value = scatter.reduce.of(*([target, value] if scatter.include_self else [value]))
-        self._update = machine.kernel(nest_of(scatter, target, value))
+        self._update = machine.kernel(nest_of(scatter, target, algebra.cast(value, target.dtype)))
 
     def bind(self, sizes: Env) -> list[Action]:
         start = [Alias(self._out, self._donor)] if self._donor else self._fill.bind(sizes)

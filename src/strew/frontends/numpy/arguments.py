@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from strew.errors import DTypeError, InputError
 from strew.ir import algebra, dtypes
+from strew.ir.composer import Composer
 from strew.ir.dtypes import DType
-from strew.ir.expr import Expr
+from strew.ir.expr import Expr, Op, const
 from strew.ir.reductions import REDUCTIONS, Reduction
 
 
@@ -17,6 +18,22 @@ def reduction(name: str, others: Iterable[str] = ()) -> Reduction:
 
 def converted(value: Expr, dtype: DType, name: str) -> Expr:
     check_conversion(value.dtype, dtype, name)
+    return algebra.cast(value, dtype)
+
+
+def update_of(compose: Composer, value: Expr, dtype: DType, reduce: Reduction, name: str) -> Expr:
+    """Converted to the data's type, but not so early that the result would suffer."""
+    check_conversion(value.dtype, dtype, name)
+    if reduce.combine is Op.ADD and value.dtype != dtype and not compose.program.is_for_graph:
+        return algebra.cast(value, dtypes.computing(dtype))
+    if (
+        reduce.combine in (Op.MIN, Op.MAX)
+        and dtypes.is_integer(dtype)
+        and value.dtype != dtypes.BOOL
+    ):
+        (least, most), (low, high) = dtypes.limits(dtype), dtypes.limits(value.dtype)
+        value = algebra.maximum(value, const(least, value.dtype)) if low < least else value
+        value = algebra.minimum(value, const(most, value.dtype)) if high > most else value
     return algebra.cast(value, dtype)
 
 

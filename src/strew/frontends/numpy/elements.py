@@ -1,6 +1,6 @@
 """The scatters and gathers that ONNX also has."""
 
-from strew.frontends.numpy.arguments import converted, reduction
+from strew.frontends.numpy.arguments import reduction, update_of
 from strew.ir import indexing, movement, subscripts
 from strew.ir.composer import Composer
 from strew.ir.expr import Buffer, const, load, variables
@@ -15,10 +15,12 @@ def _scatter(
     reduce: str,
     include_self: bool,
 ) -> Buffer:
-    value = converted(
-        subscripts.assigned(compose, updates, selection.shape, "updates"), data.dtype, "updates"
+    value, how = (
+        subscripts.assigned(compose, updates, selection.shape, "updates"),
+        reduction(reduce),
     )
-    return compose.write(indexing.assign(data, selection, value, reduction(reduce), include_self))
+    value = update_of(compose, value, data.dtype, how, "updates")
+    return compose.write(indexing.assign(data, selection, value, how, include_self, is_wide=True))
 
 
 def _tuples(

@@ -1,6 +1,6 @@
 """`at(data)[key]`. A key's form is fixed in the plan; its arrays and slice bounds are not."""
 
-from strew.frontends.numpy.arguments import converted, reduction
+from strew.frontends.numpy.arguments import reduction, update_of
 from strew.ir import algebra, dtypes, indexing, subscripts
 from strew.ir.composer import Composer
 from strew.ir.expr import Buffer, Expr, const, load, variables
@@ -52,11 +52,17 @@ def update(
 ) -> Buffer:
     key, how = _key(form, bounds, arrays), reduction(reduce)
     indexing.check_reduction(how, data.dtype)
-    if not values.rank and (mask := _only_mask(compose, data, key)):  # nothing need be counted
-        domain, value = variables(data.shape), converted(element(values), data.dtype, "values")
-        value = how.of(*[element(data)] * bool(include_self), value)
+    mask = None if values.rank else _only_mask(compose, data, key)
+    if mask and (mask.rank == data.rank or compose.program.is_for_graph):  # nothing need be counted
+        domain, value = (
+            variables(data.shape),
+            update_of(compose, element(values), data.dtype, how, "values"),
+        )
+        value = algebra.cast(how.of(*[element(data)] * bool(include_self), value), data.dtype)
         value = algebra.where(load(mask, domain[: mask.rank]), value, element(data))
         return compose.write(indexing.assign(data, Selection(data.shape, domain), value))
     selection = subscripts.select(compose, data, key)
-    value = converted(subscripts.assigned(compose, values, selection.shape), data.dtype, "values")
-    return compose.write(indexing.assign(data, selection, value, how, include_self))
+    value = update_of(
+        compose, subscripts.assigned(compose, values, selection.shape), data.dtype, how, "values"
+    )
+    return compose.write(indexing.assign(data, selection, value, how, include_self, is_wide=True))
