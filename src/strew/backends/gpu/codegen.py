@@ -68,16 +68,19 @@ class _Generator:
     def assign(self, atomic: Op | None) -> None:
         code, target = self._code, self._nest.target
         value, pointers = self._value(self._nest.value), self._pointers(target)
-        mask = code(f"{self._live} & {self._mask(target, self._nest.value)}")
+        mask = f"{self._live} & {self._mask(target, self._nest.value)}"
+        mask = code(f"tl.broadcast_to({mask}, {self._block})")
         for pointer, part in zip(pointers, value, strict=True):
             part = code(f"{part}.to(tl.int8)") if target.dtype == BOOL else part
-            pointer, part, own = (
-                f"tl.broadcast_to({n}, {self._block})" for n in (pointer, part, mask)
+            # A block of its own: the interpreter of Triton 3.6 cannot store a broadcast one.
+            pointer, part = (
+                f"tl.broadcast_to({pointer}, {self._block})",
+                f"tl.where({mask}, {part}, {part})",
             )
             if atomic is None:
-                code.do(f"tl.store({pointer}, {part}, {own})")
+                code.do(f"tl.store({pointer}, {part}, {mask})")
             else:
-                code.do(f'tl.atomic_{_ATOMICS[atomic]}({pointer}, {part}, {own}, sem="relaxed")')
+                code.do(f'tl.atomic_{_ATOMICS[atomic]}({pointer}, {part}, {mask}, sem="relaxed")')
 
     def _mask(self, *exprs: Expr) -> str:
         """Where these mean something."""
