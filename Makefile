@@ -30,9 +30,9 @@ bench: .venv/installed-bench
 
 # In the active environment, which needs a PyTorch for the GPU, pytest-xdist and hypothesis.
 gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 	TRITON_INTERPRET=0 STREW_EXAMPLES=45 PYTHONPATH=src $(PYTHON) -m pytest -q -n auto --maxprocesses 12 \
 		tests/test_gpu.py tests/test_kernels.py -k "test_gpu or triton"
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -46,10 +46,14 @@ def forced():
 
 
 def moved(value):
+    """With its gaps and its broadcast axes."""
     if isinstance(value, np.ndarray):
-        value = torch.from_numpy(value.copy("K"))
-    is_tensor = isinstance(value, torch.Tensor)
-    return value.detach().to(DEVICE).requires_grad_(value.requires_grad) if is_tensor else value
+        value = torch.from_numpy(value if min(value.strides, default=0) >= 0 else value.copy("K"))
+    if not isinstance(value, torch.Tensor):
+        return value
+    memory = value.new_empty(0).set_(value.untyped_storage()).to(DEVICE)
+    view = memory.as_strided(value.shape, value.stride(), value.storage_offset())
+    return view.detach().requires_grad_(value.requires_grad)
 
 
 class Moving:
@@ -97,11 +101,21 @@ def test_subscripts_in_place(moving, rng, shape, dtype, reduce):
         values = small_numbers(rng, np.shape(data[key]), dtype)
     except IndexError:
         return
-    tensor = moved(test_arrays.laid_out(rng, data))
+    tensor = moved(test_arrays.laid_out(rng, data.copy()))
     selection = strew.at(tensor)[tuple(map(moved, key))]
     assert_same(selection.get().cpu(), data[key])
     assert getattr(selection, test_arrays.METHODS[reduce])(values, out=tensor) is tensor
     assert_same(tensor.cpu(), test_arrays.updated(data, key, values, reduce))
+
+
+def test_a_single_element_gets_a_single_lane(forced, monkeypatch):
+    """Lanes that all add to one place would race on a device, though not in the interpreter."""
+    tilings, tiling = [], kernel.Kernel._tiling
+    monkeypatch.setattr(
+        kernel.Kernel, "_tiling", lambda *a: tilings.append(tiling(*a)) or tilings[-1]
+    )
+    assert strew.at(torch.zeros(8, dtype=torch.int16, device=DEVICE))[3].add(1).sum() == 1
+    assert tilings[-1] == (1, 1, 1)
 
 
 def test_values_that_overlap_the_result(forced):
@@ -162,11 +176,14 @@ def test_a_prepared_graph_does_not_wait_for_the_host(forced, monkeypatch):
         torch.randint(40, (2, 900), device=DEVICE),
     )
     target[::2] = 7
-    graph = strew.prepare(target, 40, source=source)
+    graph, leaf = strew.prepare(target, 40, source=source), x.clone().requires_grad_()
+    strew.propagate(leaf, graph)  # sorts by source, once
     with monkeypatch.context() as patch:
         for name in ("__int__", "__bool__", "item", "sort"):
             patch.setattr(torch.Tensor, name, None)
         results = strew.propagate(x, graph), strew.segment_reduce(x[source], graph)
+        strew.propagate(leaf, graph).sum().backward()
+    assert leaf.grad[:, 0].tolist() == source.bincount(minlength=40).tolist()
     torch.testing.assert_close(
         results, [torch.zeros_like(x).index_add_(0, target, x[source])] * 2, rtol=1e-4, atol=1e-4
     )

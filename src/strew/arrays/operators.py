@@ -204,7 +204,7 @@ def _kernel(implementation: Any) -> Any:
 for _name in NAMES:
     _library.define(
         f"{_name}(Tensor[] tensors, SymInt[] numbers, str recipe) -> Tensor[]",
-        tags=torch.Tag.pt2_compliant_tag,
+        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
     )
     _library.impl(_name, _kernel(_run), "CompositeExplicitAutograd")
     _library.impl(_name, _kernel(_with_gradient), "Autograd")

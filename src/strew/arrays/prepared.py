@@ -1,5 +1,6 @@
 """Ids and graphs that are checked and sorted once, for many calls."""
 
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,6 +25,11 @@ class Prepared:
     _reach: int | None  # one more than the highest source, if none is negative
     _is_open: bool  # no size was given, so `propagate` takes that of its `x`
     _longer: dict[int, Tensor] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _by_source(self) -> "Prepared":
+        """For the gradient, which goes along the edges the other way."""
+        return prepare(self._edges["source"])
 
     def _starts(self, size: int) -> Tensor:
         """With empty segments added at the end."""
@@ -116,8 +122,7 @@ def size_of(ids: Tensor) -> int:
     if operands.is_torch(ids) and (not ids.is_cpu or operands.is_watched([ids])):
         from strew.arrays import operators
 
-        size: int = operators.size_of(ids)
-        return size
+        return operands.extent(operators.size_of(ids), "the highest id")
     array = operands.as_array(ids, "ids")
     if not array.size or array.dtype.kind not in "iu":  # the lowering refuses another type
         return 0

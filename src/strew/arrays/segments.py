@@ -1,7 +1,7 @@
 """Reductions over segments, and over the edges of a graph."""
 
 from strew.arrays.calls import call
-from strew.arrays.operands import Tensor, extent, index, integer, operand
+from strew.arrays.operands import Tensor, extent, index, integer, is_symbolic, operand
 from strew.arrays.prepared import Prepared, size_of
 from strew.errors import BadIndexError, InputError
 from strew.frontends.numpy import segments as lowerings
@@ -67,6 +67,11 @@ def propagate(
             raise BadIndexError(
                 f"propagate: source has index {source._reach - 1}, but x has {rows} rows"
             )
+        if is_checked and getattr(x, "requires_grad", False) and not is_symbolic(rows):
+            back = source._by_source
+            tensors["source_starts"] = back._starts(rows)
+            if "order" in back._segments:
+                tensors["source_order"] = back._segments["order"]
     elif isinstance(target, Prepared) and target._edges:
         raise InputError("a prepared graph has its sources, and so goes in the place of source")
     else:

@@ -87,6 +87,8 @@ class Sampler:
         if not self._sizer.is_known(extent):
             return _OPEN_RANGE
         (size,) = host.evaluator([extent])(sizes)
+        if reach.has(Op.CHECKED):  # each index inside it has a range of its own
+            return max(1, size)
         if not self._sizer.is_known(algebra.substitute(reach, {trial: const(0)})):
             return max(1, min(size, _OPEN_RANGE))
         highest = host.evaluator([reach])

@@ -12,6 +12,7 @@ from strew.checking.sizes import Scale
 from strew.commands import arrays, display
 from strew.errors import InputError, StrewError
 from strew.frontends.onnx.loading import ModelSource, load_model
+from strew.rewriting.importing import as_onnx
 from strew.runtime import interface, ort, plan
 from strew.runtime.session import Session
 
@@ -25,7 +26,8 @@ _SCALES = [
 _ROUNDS = 5
 
 
-def bench_model(model: Path, inputs: Path | None, threads: int | None) -> None:
+def bench_model(path: Path, inputs: Path | None, threads: int | None) -> None:
+    model = as_onnx(path)
     session = Session(model, threads)
     feed = make_up(model, session) if inputs is None else arrays.read_feed(inputs, session.inputs)
     display.show_arrays("input" if inputs else "made-up input", feed)

@@ -9,9 +9,10 @@ from strew.backends.onnx.targets import TARGETS
 from strew.errors import StrewError
 
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_MODEL = click.Path(exists=True, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 
-_model = click.argument("model", type=_EXISTING_FILE)
+_model = click.argument("model", type=_MODEL)
 _threads = click.option(
     "--threads", type=click.IntRange(min=1), help="Threads to use.  [default: all processors]"
 )
@@ -55,7 +56,7 @@ def main() -> None:
 @click.option("--outputs", type=_NEW_FILE, help="The .npz file to write the results to.")
 @_threads
 def run(model: Path, inputs: Path | None, outputs: Path | None, threads: int | None) -> None:
-    """Run an ONNX model once."""
+    """Run a model once: an ONNX file, a Paddle .json file or a OneFlow folder."""
     from strew.commands.run import run_model
 
     run_model(model, inputs, outputs, threads)
@@ -66,7 +67,7 @@ def run(model: Path, inputs: Path | None, outputs: Path | None, threads: int | N
 @_optional_inputs
 @_threads
 def bench(model: Path, inputs: Path | None, threads: int | None) -> None:
-    """Time an ONNX model in Strew and in ONNX Runtime, and compare the results."""
+    """Time a model in Strew and in ONNX Runtime, and compare the results."""
     from strew.commands.bench import bench_model
 
     bench_model(model, inputs, threads)
@@ -100,8 +101,8 @@ def explain(model: Path, target: str, as_json: bool) -> None:
 
 
 @main.command()
-@click.argument("a", type=_EXISTING_FILE)
-@click.argument("b", type=_EXISTING_FILE)
+@click.argument("a", type=_MODEL)
+@click.argument("b", type=_MODEL)
 @_optional_inputs
 def verify(a: Path, b: Path, inputs: Path | None) -> None:
     """Check that model B computes what model A does, at several sizes."""

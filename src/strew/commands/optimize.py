@@ -13,6 +13,7 @@ from strew.errors import MismatchError
 from strew.frontends.onnx.loading import load_model
 from strew.optimizer import api, verification
 from strew.optimizer.report import Report
+from strew.rewriting.importing import as_onnx
 from strew.runtime import interface
 
 _MAX_LOOP_LENGTH = 240
@@ -50,7 +51,9 @@ def verify_models(a: Path, b: Path, inputs: Path | None) -> None:
 
 def _feed(model: Path, inputs: Path | None) -> dict[str, Any] | None:
     return (
-        None if inputs is None else arrays.read_feed(inputs, interface.inputs_of(load_model(model)))
+        None
+        if inputs is None
+        else arrays.read_feed(inputs, interface.inputs_of(load_model(as_onnx(model))))
     )
 
 

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from strew.optimizer import saving, suspects, verification
 from strew.optimizer.report import Report, ScatterReport, Verification, count_operators
 from strew.optimizer.verification import Subject
 from strew.rewriting import rewriter
+from strew.rewriting.importing import is_converted
 from strew.runtime import ort
 
 
@@ -48,6 +49,8 @@ def optimize(
     chosen, original = target_named(target), Subject.of("the original", model)
     graph, folder = original.load(), original.folder
     source = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+    if is_converted(graph):  # it must compute what its framework does
+        chosen = replace(chosen, orders_repeats=True, keeps_nan=True)
     before = count_operators(graph)
     scatters = _rewrite(graph, chosen)
     proto = onnx_ir.serde.serialize_model(graph)

@@ -14,6 +14,7 @@ from strew.checking.sizes import Scale
 from strew.errors import MismatchError, StrewError
 from strew.frontends.onnx.loading import ModelSource, load_model, read_proto
 from strew.optimizer.report import Verification
+from strew.rewriting.importing import as_onnx
 from strew.rewriting.rewriter import scatter_nodes
 from strew.runtime import interface, ort, plan
 from strew.runtime.session import Session
@@ -44,7 +45,7 @@ class Subject:
 
     @staticmethod
     def of(name: str, source: ModelSource) -> "Subject":
-        proto, folder = read_proto(source)
+        proto, folder = read_proto(as_onnx(source))
         return Subject(name, proto.SerializeToString(), folder)
 
     def load(self) -> onnx_ir.Model:

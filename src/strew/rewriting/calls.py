@@ -4,7 +4,7 @@ No exporter pass knows such a node, so none can decompose it or fold it away.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir
@@ -14,34 +14,17 @@ from strew.frontends.aten.arguments import number
 from strew.frontends.aten.operators import INDEXING
 from strew.frontends.numpy.recipes import Recipe
 from strew.frontends.onnx.call import Call
+from strew.frontends.placeholders import DOMAIN, OWN_PREFIX
 from strew.ir.composer import Composer
 from strew.ir.dtypes import DType
 from strew.ir.expr import Buffer, Expr, Op, const, load
 from strew.ir.program import Program
-
-DOMAIN = "strew.aten"
-OWN_PREFIX = "strew::"  # of the array functions
 
 Label = int | str | None  # of an extent. PyTorch has proved extents with one label to be equal.
 
 
 def is_call(node: onnx_ir.Node | None) -> bool:
     return node is not None and node.domain == DOMAIN
-
-
-def encode(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[onnx_ir.Value], str]:
-    """A call's tensors, and the text that says the rest."""
-    inputs: list[onnx_ir.Value] = []
-
-    def describe(value: object) -> object:
-        if isinstance(value, complex):
-            return {"real": value.real, "imag": value.imag}
-        assert isinstance(value, onnx_ir.Value) and value.shape is not None
-        inputs.append(value)
-        labels = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
-        return {"input": len(inputs) - 1, "type": value.dtype, "shape": labels}
-
-    return inputs, json.dumps([args, kwargs], default=describe)
 
 
 def _decode(text: str, tensor: Callable[[int, DType, list[Label]], object]) -> Any:

@@ -15,6 +15,7 @@ from strew.backends.onnx.builder import MIN_OPSET, Builder, is_emitted, needs_wi
 from strew.backends.onnx.expressions import Emitter
 from strew.backends.onnx.forms import Forms, needs_no_scatter
 from strew.backends.onnx.targets import Target
+from strew.frontends import placeholders
 from strew.frontends.onnx import editing, inference
 from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.reader import Reader, is_op
@@ -65,13 +66,13 @@ def read(
 
 def lower_calls(model: onnx_ir.Model, target: Target, probe: inference.Probe | None = None) -> None:
     """Turn the calls of PyTorch operators in a model into ONNX, and rewrite its other scatters."""
-    if calls.DOMAIN in model.opset_imports or any(
+    if placeholders.DOMAIN in model.opset_imports or any(
         calls.is_call(node) or is_op(node, SCATTERS) for node in model.graph.all_nodes()
     ):
         extension = calls.Calls()
         reader = read(model, probe, extension=extension)
         Rewriter(reader, target, extension.equal).run()
-        model.opset_imports.pop(calls.DOMAIN, None)
+        model.opset_imports.pop(placeholders.DOMAIN, None)
 
 
 class Rewriter:

@@ -9,6 +9,7 @@ import onnx_ir
 from strew.backends.cpu import threads as thread_pool
 from strew.errors import InputError
 from strew.frontends.onnx.loading import ModelSource, load_model
+from strew.rewriting.importing import as_onnx
 from strew.runtime import forking, interface, plan
 from strew.runtime.interface import NodeArg
 
@@ -19,7 +20,8 @@ _LARGE_MODEL_BYTES = 16 * 2**20
 class Session:
     """An ONNX model, ready to run from any number of threads.
 
-    `model` is a path, bytes or an `onnx.ModelProto`. `threads` defaults to the processors that
+    `model` is a path, bytes or an `onnx.ModelProto`; the path may be a Paddle or OneFlow program's.
+    `threads` defaults to the processors that
     the process may use.
     """
 
@@ -27,7 +29,7 @@ class Session:
         self.threads = thread_pool.checked_count(threads)
         with forking.gate:
             weight_bytes = self._load(
-                model if isinstance(model, onnx_ir.Model) else load_model(model)
+                model if isinstance(model, onnx_ir.Model) else load_model(as_onnx(model))
             )
         if weight_bytes > _LARGE_MODEL_BYTES:
             gc.collect()

@@ -11,6 +11,7 @@ from onnxscript._internal import evaluator
 
 from strew.arrays import operators
 from strew.backends.onnx.targets import export_target
+from strew.frontends import placeholders
 from strew.frontends.aten.operators import INDEXING
 from strew.rewriting import calls, rewriter
 
@@ -61,8 +62,8 @@ def deferred(name: str, inputs: list[onnx_ir.Value], text: str) -> Sequence[onnx
 
 
 def overload(name: str) -> Any:
-    if name.startswith(calls.OWN_PREFIX):
-        return getattr(torch.ops.strew, name.removeprefix(calls.OWN_PREFIX)).default
+    if name.startswith(placeholders.OWN_PREFIX):
+        return getattr(torch.ops.strew, name.removeprefix(placeholders.OWN_PREFIX)).default
     packet, variant = name.split(".")
     return getattr(getattr(torch.ops.aten, packet), variant)
 
@@ -70,13 +71,13 @@ def overload(name: str) -> Any:
 def _table(translate: Callable[[str, list[onnx_ir.Value], str], Sequence[onnx_ir.Value]]) -> Table:
     def translation(name: str) -> Translation:
         def call(*args: Any, **kwargs: Any) -> Any:
-            results = translate(name, *calls.encode(args, kwargs))
+            results = translate(name, *placeholders.encode(args, kwargs))
             return results[0] if len(results) == 1 and name in INDEXING else list(results)
 
         call.__name__ = re.sub(r"\W", "_", name)
         return call
 
-    own = (calls.OWN_PREFIX + name for name in operators.NAMES)
+    own = (placeholders.OWN_PREFIX + name for name in operators.NAMES)
     return {overload(name): translation(name) for name in (*INDEXING, *own)}
 
 
@@ -92,8 +93,7 @@ def _call(
     for dtype in calls.result_types(name, text):
         outputs.append(new_value())
         outputs[-1].dtype = onnx_ir.DataType.from_numpy(dtype)
-    attributes = {"operator": name, "arguments": text}
-    return onnx_ir.node("Call", inputs, attributes, domain=calls.DOMAIN, outputs=outputs, version=1)
+    return placeholders.node(name, inputs, text, outputs)
 
 
 def _adopt(graph: onnx_ir.Graph, inputs: list[onnx_ir.Value], prefix: str) -> list[onnx_ir.Value]:

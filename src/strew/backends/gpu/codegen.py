@@ -150,7 +150,8 @@ class _Generator:
         wrapped = code(f"tl.where({index} < 0, {index} + {extent}, {index})")
         inside = code(f"({wrapped} >= 0) & ({wrapped} < {extent})")
         is_bad = code(f"{self._mask(*expr.args)} & ({inside} ^ (zero == 0))")
-        code.do(f"tl.store(fault + tl.full({is_bad}.shape, 0, tl.int32), 1, {is_bad})")
+        flags = code(f"{is_bad}.to(tl.int32)")
+        code.do(f"tl.store(fault + 0 * {flags}, {flags}, {is_bad})")
         self._inside[expr] = inside
         return (wrapped,)
 

@@ -80,7 +80,9 @@ class Kernel:
         if codegen.has_lanes(self._flat):
             rows = _FOLD_BLOCK // codegen.TOTAL_LANES
             return rows, codegen.TOTAL_LANES, triton.cdiv(math.prod(extents), rows)
-        *outer, last = extents or (1,)
+        if not extents:
+            return 1, 1, 1
+        *outer, last = extents
         block, widest = (_FOLD_BLOCK, _MAX_FOLD_COLUMNS) if has_fold else (_BLOCK, _BLOCK)
         columns = min(triton.next_power_of_2(last), widest) if outer else widest
         rows = block // columns if outer else 1

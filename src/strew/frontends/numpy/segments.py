@@ -90,6 +90,8 @@ def propagate(
     target: Buffer | None = None,
     weight: Buffer | None = None,
     edges: Buffer | None = None,
+    source_starts: Buffer | None = None,
+    source_order: Buffer | None = None,
     **given: Buffer,
 ) -> Buffer:
     """In a prepared graph, `edges` says where each edge stood, and so where its weight is.
@@ -103,6 +105,7 @@ def propagate(
         message = "target must have the {} edges of source, got {}"
         fits = movement.same_shape(source.shape, target.shape)
         compose.require(fits, message, *source.shape, *target.shape)
+    source.groups = Groups(source_starts, source_order) if source_starts else None
     selection = indexing.along_axis(x, source, axis)
     segments = segments_of(compose, selection.shape, axis, size, target, **given)
     coords = map(facts.unchecked, selection.coords) if is_checked else selection.coords

@@ -1,0 +1,404 @@
+"""Paddle's dense operators, as ONNX's."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir
+from onnx_ir import Value
+
+from strew.frontends.foreign import layers, paddle_file
+from strew.frontends.foreign.graph import (
+    Attributes,
+    Converter,
+    Graph,
+    Unsupported,
+    dtype_of,
+    extent_of,
+    fixed,
+    rank_of,
+)
+from strew.frontends.foreign.layers import as_list, direct, plain, promoted
+from strew.frontends.foreign.paddle_indexing import INDEXING, Numbers, listed, vector
+from strew.ir import dtypes
+from strew.ir.dtypes import BOOL, INT64
+
+_MAX_FOLDED = 64  # elements of a filled tensor that is written out
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def load(path: Path) -> onnx_ir.Model:
+    return Graph("Paddle").convert(paddle_file.read(path), _OPERATORS)
+
+
+def _scalar(g: Graph, value: Value) -> Any:
+    """In the result's type, and without axes."""
+    if value.const_value is not None:
+        return g.constant(fixed(value)[0].astype(g.result.dtype))
+    return g("Reshape", g.cast(value), [])
+
+
+def _full(g: Graph, a: Attributes) -> Any:
+    value = g.constant(np.array(a["value"]).astype(g.result.dtype))
+    if math.prod(a["shape"]) > _MAX_FOLDED:
+        return g("Expand", value, a["shape"])
+    return g.constant(np.full(a["shape"], fixed(value)[0]))
+
+
+def _scale(g: Graph, a: Attributes, x: Value, factor: Value) -> Any:
+    steps = [("Mul", _scalar(g, factor)), *[("Add", a["bias"])] * bool(a["bias"])]
+    for op, operand in steps if a["bias_after_scale"] else reversed(steps):
+        x = g(op, x, operand)
+    return x
+
+
+def _expand(g: Graph, a: Attributes, x: Value, shape: Numbers) -> Any:
+    wanted = vector(g, shape)  # -1 keeps an extent
+    return g(
+        "Expand",
+        x,
+        g("Abs", wanted) if wanted.const_value is None else np.abs(fixed(wanted)).tolist(),
+    )
+
+
+def _flatten(g: Graph, a: Attributes, x: Value) -> Any:
+    first, last = (a[name] % max(rank_of(x), 1) for name in ("start_axis", "stop_axis"))
+    joined = g("ReduceProd", g("Shape", x, start=first, end=last + 1))
+    parts = g("Shape", x, end=first), joined, g("Shape", x, start=last + 1)
+    return g("Reshape", x, g("Concat", *parts, axis=0), allowzero=1)
+
+
+def _squeeze(g: Graph, a: Attributes, x: Value, axes: Numbers) -> Any:
+    """An axis whose extent is not 1 stays."""
+    asked = [axis % rank_of(x) for axis in as_list(axes)] or range(rank_of(x))
+    is_all = len(asked) == rank_of(x) - len(g.result.shape)
+    dropped = [axis for axis in asked if is_all or x.meta["extents"][axis] == 1]
+    return g("Squeeze", x, dropped) if dropped else g("Identity", x)
+
+
+def _unsqueeze(g: Graph, a: Attributes, x: Value, axes: Numbers) -> Any:
+    """Each axis counts in the result of those before it."""
+    return functools.reduce(lambda y, axis: g("Unsqueeze", y, [axis]), as_list(axes), x)
+
+
+def _split(g: Graph, a: Attributes, x: Value, sections: Numbers, axis: Value) -> Any:
+    sizes, (along,) = vector(g, sections), as_list(axis)
+    count = len(sections) if isinstance(sections, list) else len(fixed(sizes))
+    extent = g("Gather", g("Shape", x), [along])
+    rest = g("Sub", g("Sub", extent, g("ReduceSum", sizes)), [1])  # for the one that is -1
+    sizes = g("Where", g("Less", sizes, [0]), rest, sizes)
+    return g("Split", x, sizes, outputs=count, axis=along)
+
+
+def _tile(g: Graph, a: Attributes, x: Value, repeats: Numbers) -> Any:
+    rank = len(g.result.shape)
+    counts = g(
+        "Slice", g("Concat", [1] * rank, vector(g, repeats), axis=0), [-rank], [dtypes.INT64_MAX]
+    )
+    return g("Tile", g("Expand", x, [1] * rank), counts)
+
+
+def _reduce(op: str) -> Converter:
+    def convert(g: Graph, a: Attributes, x: Value, axes: Numbers | None = None) -> Any:
+        return layers.reduce(g, op, x, a["axis"] if axes is None else as_list(axes), a["keepdim"])
+
+    return convert
+
+
+def _arg(op: str) -> Converter:
+    def convert(g: Graph, a: Attributes, x: Value, axis: Value) -> Any:
+        if a["flatten"]:
+            return g.cast(g("Reshape", g(op, g("Reshape", x, [-1])), [1] * len(g.result.shape)))
+        return g.cast(g(op, x, axis=as_list(axis)[0], keepdims=int(a["keepdims"])))
+
+    return convert
+
+
+def _cumsum(g: Graph, a: Attributes, x: Value, axis: Value) -> Any:
+    x = g("Reshape", g.cast(x), [-1]) if a["flatten"] else g.cast(x)
+    modes = {name: int(a[name]) for name in ("exclusive", "reverse")}
+    return g("CumSum", x, g.constant(as_list(axis)[0], INT64), **modes)
+
+
+def _logical(op: str, bitwise: str = "") -> Converter:
+    return lambda g, a, *xs: g(op, *map(g.cast, xs)) if g.result.dtype == BOOL else g(bitwise, *xs)
+
+
+def _compare(op: str, negates: bool = False) -> Converter:
+    def convert(g: Graph, a: Attributes, x: Value, y: Value) -> Any:
+        types = sorted(
+            map(dtype_of, (x, y)), key=lambda t: (not dtypes.is_exact(t), t != BOOL, t.itemsize)
+        )
+        result = g(op, g.cast(x, types[-1]), g.cast(y, types[-1]))
+        return g("Not", result) if negates else result
+
+    return convert
+
+
+def _round(g: Graph, a: Attributes, x: Value) -> Any:
+    scale = 10.0 ** a.get("decimals", 0)
+    return g("Div", g("Round", g("Mul", x, scale)), scale)
+
+
+def _window(a: Attributes, rank: int) -> Attributes:
+    """The strides and the padding of a convolution or a pool."""
+    if a["padding_algorithm"] == "SAME":
+        return {"strides": a["strides"], "auto_pad": "SAME_UPPER"}
+    pads = [0] * rank if a["padding_algorithm"] == "VALID" else a["paddings"]
+    return {
+        "strides": a["strides"],
+        "pads": pads * 2 if len(pads) == rank else pads[::2] + pads[1::2],
+    }
+
+
+def _spatial(layer: Converter) -> Converter:
+    def convert(g: Graph, a: Attributes, x: Value, *others: Any) -> Any:
+        is_last = a.get("data_format", "").endswith("C") and rank_of(x) > 2
+        return layers.channels_first(g, x, is_last, lambda first: layer(g, a, first, *others))
+
+    return convert
+
+
+def _conv(g: Graph, a: Attributes, x: Value, weight: Value) -> Any:
+    window = _window(a, rank_of(x) - 2)
+    dilations = (
+        {} if "auto_pad" in window else {"dilations": a["dilations"]}
+    )  # as Paddle drops them
+    return g("Conv", x, weight, group=a["groups"], **dilations, **window)
+
+
+def _conv_transpose(g: Graph, a: Attributes, x: Value, weight: Value, size: Numbers) -> Any:
+    if as_list(size) or a["padding_algorithm"] == "SAME":
+        raise Unsupported("with output_size or SAME padding")
+    extra = {"output_padding": a["output_padding"]} if a["output_padding"] else {}
+    return g(
+        "ConvTranspose",
+        x,
+        weight,
+        group=a["groups"],
+        dilations=a["dilations"],
+        **_window(a, 2),
+        **extra,
+    )
+
+
+def _pool(g: Graph, a: Attributes, x: Value, kernel: Numbers | None = None) -> Any:
+    size, kind = (
+        a["kernel_size"] if kernel is None else as_list(kernel),
+        "Max" if a["pooling_type"] == "max" else "Average",
+    )
+    if a["global_pooling"] or a["adaptive"]:
+        return layers.adaptive_pool(g, kind, x, [1] if a["global_pooling"] else size)
+    counts = {"count_include_pad": int(not a["exclusive"])} if kind == "Average" else {}
+    return g(
+        f"{kind}Pool",
+        x,
+        kernel_shape=size,
+        ceil_mode=int(a["ceil_mode"]),
+        **counts,
+        **_window(a, len(size)),
+    )
+
+
+def _batch_norm(
+    g: Graph,
+    a: Attributes,
+    x: Value,
+    mean: Value,
+    variance: Value,
+    scale: Value | None,
+    bias: Value | None,
+) -> Any:
+    if not (a["use_global_stats"] or (a["is_test"] and not a["trainable_statistics"])):
+        raise Unsupported("in training mode")
+    scale, bias = (v or g("Expand", k, g("Shape", mean)) for v, k in ((scale, 1), (bias, 0)))
+    return g("BatchNormalization", x, scale, bias, mean, variance, epsilon=a["epsilon"])
+
+
+def _layer_norm(g: Graph, a: Attributes, x: Value, scale: Value | None, bias: Value | None) -> Any:
+    shape = g("Shape", x, start=a["begin_norm_axis"])
+    scale = g("Expand", 1, shape) if scale is None else g("Reshape", scale, shape)
+    return g(
+        "LayerNormalization",
+        x,
+        scale,
+        bias and g("Reshape", bias, shape),
+        axis=a["begin_norm_axis"],
+        epsilon=a["epsilon"],
+    )
+
+
+def _prelu(g: Graph, a: Attributes, x: Value, slope: Value) -> Any:
+    return g(
+        "PRelu", x, layers.per_channel(g, slope, rank_of(x)) if a["mode"] == "channel" else slope
+    )
+
+
+def _pad3d(g: Graph, a: Attributes, x: Value, pads: Numbers) -> Any:
+    """Paddle has a pair for each axis, from the last one."""
+    ordered = g("Gather", vector(g, pads), [4, 2, 0, 5, 3, 1])
+    return g("Pad", x, ordered, a["pad_value"], [2, 3, 4], mode=_PAD_MODES[a["mode"]])
+
+
+def _resize(
+    g: Graph,
+    a: Attributes,
+    x: Value,
+    size: Value | None,
+    sizes: Numbers | None,
+    scale: Value | None,
+) -> Any:
+    is_nearest = a["interp_method"] == "nearest"
+    mode = "asymmetric" if is_nearest or a["align_mode"] else "half_pixel"
+    options: Attributes = {
+        "mode": "nearest" if is_nearest else "linear",
+        "nearest_mode": "round_prefer_ceil" if a["align_corners"] else "floor",
+        "coordinate_transformation_mode": "align_corners" if a["align_corners"] else mode,
+    }
+    if (
+        given := sizes
+        or size
+        or (a["out_h"] > 0 and not a["scale"] and g.constant([a["out_h"], a["out_w"]]))
+    ):
+        return g(
+            "Resize",
+            x,
+            None,
+            None,
+            g("Concat", g("Shape", x, end=2), vector(g, given), axis=0),
+            **options,
+        )
+    factors = a["scale"] if scale is None else np.resize(fixed(scale), 2)
+    return g("Resize", x, None, g.constant([1, 1, *factors], dtypes.FLOAT32), **options)
+
+
+def _dropout(g: Graph, a: Attributes, x: Value, seed: Value | None, share: Value) -> Any:
+    if not a["is_test"]:
+        raise Unsupported("in training mode")
+    return g("Identity", x) if a["mode"] == "upscale_in_train" else g("Mul", x, 1 - fixed(share)[0])
+
+
+def _broadcast(g: Graph, a: Attributes, xs: list[Value]) -> Any:
+    shape = g("Shape", functools.reduce(lambda x, y: g("Expand", x, g("Shape", y)), xs))
+    return [g("Expand", x, shape) for x in xs]
+
+
+def _unbind(g: Graph, a: Attributes, x: Value) -> Any:
+    count = extent_of(x, a["axis"])
+    return [g("Gather", x, g.constant(k, INT64), axis=a["axis"]) for k in range(count)]
+
+
+_OPERATORS: dict[str, Converter] = {
+    **layers.COMMON,
+    **INDEXING,
+    **direct("assign:Identity numel:Size share_data:Identity"),
+    **{
+        name: promoted(op)
+        for name, op in {
+            "add": "Add",
+            "subtract": "Sub",
+            "multiply": "Mul",
+            "divide": "Div",
+            "maximum": "Max",
+            "minimum": "Min",
+            "elementwise_pow": "Pow",
+        }.items()
+    },
+    **{
+        f"{kind}_{op.lower()}": _logical(op, f"Bitwise{op}")
+        for kind in ("bitwise", "logical")
+        for op in ("And", "Or", "Xor", "Not")
+    },
+    **{name: _reduce(f"Reduce{name.title()}") for name in ("sum", "mean", "max", "min", "prod")},
+    **dict.fromkeys(["conv2d", "conv3d", "depthwise_conv2d"], _spatial(_conv)),
+    **dict.fromkeys(["conv2d_transpose", "depthwise_conv2d_transpose"], _spatial(_conv_transpose)),
+    **dict.fromkeys(["pool2d", "pool3d"], _spatial(_pool)),
+    **dict.fromkeys(["nearest_interp", "bilinear_interp"], _spatial(_resize)),
+    **dict.fromkeys(["shape", "shape64"], lambda g, a, x: g.cast(g("Shape", x))),
+    "all": _reduce("ReduceMin"),
+    "any": _reduce("ReduceMax"),
+    "arange": lambda g, a, *bounds: g("Range", *(_scalar(g, bound) for bound in bounds)),
+    "argmax": _arg("ArgMax"),
+    "argmin": _arg("ArgMin"),
+    "assign_value": lambda g, a, *_: listed(g, a),
+    "batch_norm": _spatial(_batch_norm),
+    "bmm": plain("MatMul"),
+    "broadcast_tensors": _broadcast,
+    "builtin.combine": lambda g, a, *xs: list(xs),
+    "builtin.slice": lambda g, a, xs: xs[a["index"]],
+    "builtin.split": lambda g, a, xs: xs,
+    "clip": lambda g, a, x, low, high: g("Clip", x, _scalar(g, low), _scalar(g, high)),
+    "concat": lambda g, a, xs, axis: g("Concat", *xs, axis=as_list(axis)[0]),
+    "cumsum": _cumsum,
+    "data": lambda g, a: g.input(a["name"]),
+    "dropout": _dropout,
+    "equal": _compare("Equal"),
+    "expand": _expand,
+    "expand_as": lambda g, a, x, like: g("Expand", x, g("Shape", like)),
+    "fetch": lambda g, a, x: g.output(a["name"], x),
+    "flatten": _flatten,
+    "flip": lambda g, a, x: g(
+        "Slice",
+        x,
+        *([k] * len(a["axis"]) for k in (-1, dtypes.INT64_MIN)),
+        a["axis"],
+        [-1] * len(a["axis"]),
+    ),
+    "floor_divide": layers.floor_divide,
+    "full": _full,
+    "full_int_array": lambda g, a: g.constant(a["value"], g.result.dtype),
+    "full_like": lambda g, a, x, value: g("Expand", _scalar(g, value), g("Shape", x)),
+    "full_with_tensor": lambda g, a, value, shape: g("Expand", _scalar(g, value), vector(g, shape)),
+    "gelu": lambda g, a, x: g("Gelu", x, approximate="tanh" if a["approximate"] else "none"),
+    "greater_equal": _compare("GreaterOrEqual"),
+    "greater_than": _compare("Greater"),
+    "group_norm": _spatial(
+        lambda g, a, x, scale, bias: layers.affine(
+            g, layers.group_norm(g, x, a["groups"], a["epsilon"]), scale, bias, rank_of(x)
+        )
+    ),
+    "hardsigmoid": plain("HardSigmoid", alpha="slope", beta="offset"),
+    "hardtanh": lambda g, a, x: g("Clip", x, a["t_min"], a["t_max"]),
+    "instance_norm": lambda g, a, x, scale, bias: layers.affine(
+        g, layers.normalized(g, x, 2, a["epsilon"]), scale, bias, rank_of(x)
+    ),
+    "layer_norm": _layer_norm,
+    "leaky_relu": plain("LeakyRelu", alpha="negative_slope"),
+    "less_equal": _compare("LessOrEqual"),
+    "less_than": _compare("Less"),
+    "log_softmax": plain("LogSoftmax", axis="axis"),
+    "masked_fill": lambda g, a, x, mask, value: g("Where", mask, g.cast(value), x),
+    "matmul": lambda g, a, x, y: layers.matmul(g, x, y, a["transpose_x"], a["transpose_y"]),
+    "nonzero": lambda g, a, x: g("Transpose", g("NonZero", x)),
+    "not_equal": _compare("Equal", negates=True),
+    "pad3d": _spatial(_pad3d),
+    "parameter": lambda g, a: g.constant(a["value"]),
+    "pow": lambda g, a, x: g("Pow", x, a["y"]),
+    "prelu": _spatial(_prelu),
+    "relu6": lambda g, a, x: g("Clip", x, 0, 6),
+    "remainder": layers.remainder,
+    "reshape": lambda g, a, x, shape: g("Reshape", x, vector(g, shape)),
+    "round": _round,
+    "scale": _scale,
+    "selu": plain("Selu", alpha="alpha", gamma="scale"),
+    "softmax": plain("Softmax", axis="axis"),
+    "split": _split,
+    "split_with_num": lambda g, a, x, axis: g(
+        "Split", x, outputs=a["num"], num_outputs=a["num"], axis=as_list(axis)[0]
+    ),
+    "squeeze": _squeeze,
+    "stack": lambda g, a, xs: g(
+        "Concat", *(g("Unsqueeze", x, [a["axis"]]) for x in xs), axis=a["axis"]
+    ),
+    "swish": layers.COMMON["silu"],
+    "tile": _tile,
+    "topk": lambda g, a, x, k: g(
+        "TopK", x, vector(g, k), outputs=2, axis=a["axis"], largest=int(a["largest"])
+    ),
+    "tril": lambda g, a, x: g("Trilu", x, g.constant(a["diagonal"], INT64), upper=0),
+    "triu": lambda g, a, x: g("Trilu", x, g.constant(a["diagonal"], INT64)),
+    "unbind": _unbind,
+    "unsqueeze": _unsqueeze,
+}

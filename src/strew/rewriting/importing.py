@@ -1,0 +1,78 @@
+"""Opens the programs of other frameworks, as plain ONNX."""
+
+import os
+from pathlib import Path
+
+import onnx
+import onnx_ir
+import onnx_ir.passes.common
+
+from strew.backends.onnx.targets import Target
+from strew.errors import ModelError, StrewError
+from strew.frontends.onnx.loading import ModelSource
+
+_MARK = "strew.converted_from"
+_MAX_WEIGHT_BYTES = 2**31 - 2**24  # a model is one protobuf message
+# A session and one-thread ONNX Runtime run such scatters in order. `optimize` repairs them.
+_PLAIN = Target("plain", rows_race=False)
+
+
+def as_onnx(source: ModelSource) -> ModelSource:
+    """ONNX is given back as it is."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    path, suffix = Path(source), Path(source).suffix.lower()
+    if suffix in (".pdmodel", ".pdparams"):
+        raise ModelError(
+            f"{path} is not in Paddle's current format for programs. Load it in Paddle 3, save the "
+            "model with paddle.jit.save, and give the .json file."
+        )
+    if path.is_dir():
+        return (
+            _converted(path, "OneFlow")
+            if (path / "model.mlir").exists()
+            else as_onnx(_program_in(path))
+        )
+    if suffix in (".json", ".pdiparams"):
+        return _converted(path if suffix == ".json" else path.with_suffix(".json"), "Paddle")
+    # Paddle names a saved program without its extension.
+    named = path.with_name(f"{path.name}.json")
+    return as_onnx(named) if not path.exists() and named.exists() else source
+
+
+def is_converted(model: onnx_ir.Model) -> bool:
+    return _MARK in model.metadata_props
+
+
+def _program_in(folder: Path) -> Path:
+    weights = [path for path in folder.glob("*.pdiparams") if path.with_suffix(".json").exists()]
+    if len(weights) != 1:
+        raise ModelError(
+            f"{folder} is a folder without exactly one program. Give a Paddle program's .json "
+            "file, or a folder that flow.save wrote for an nn.Graph that has run once."
+        )
+    return weights[0]
+
+
+def _converted(path: Path, framework: str) -> onnx.ModelProto:
+    from strew.frontends.foreign import oneflow, paddle  # loaded here because few models need them
+    from strew.rewriting import rewriter
+
+    try:
+        model = (paddle if framework == "Paddle" else oneflow).load(path)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        if isinstance(error, StrewError):
+            raise
+        raise ModelError(f"{path} is not a valid {framework} program: {error!r}") from error
+    weights = (value.const_value for value in model.graph.initializers.values())
+    if sum(weight.nbytes for weight in weights if weight is not None) > _MAX_WEIGHT_BYTES:
+        raise ModelError(
+            f"{path} has more than 2 GB of weights, which is the limit for {framework}"
+        )
+    rewriter.lower_calls(model, _PLAIN)
+    onnx_ir.passes.common.RemoveUnusedNodesPass()(model)
+    for node in rewriter.scatter_nodes(model.graph):  # so that none counts as repaired already
+        node.name = (node.name or "").replace("strew", framework.lower())
+        node.metadata_props.clear()
+    model.metadata_props[_MARK] = framework
+    return onnx_ir.serde.serialize_model(model)

@@ -1,0 +1,9 @@
+module {
+  oneflow.job @Graph_3(%arg0: tensor<6x4xf32>, %arg1: tensor<9x4xsi64>) -> tensor<6x4xf32> {
+    %output = "oneflow.input"(%arg0) {data_type = 2 : i32, device_name = ["@0:0"], device_tag = "cpu", hierarchy = [1], is_dynamic = false, nd_sbp = ["B"], op_name = "_Graph_3_input.0.0_2", output_lbns = ["_Graph_3_input.0.0_2/out"], scope_symbol_id = 75 : i64, shape = [6 : si64, 4 : si64]} : (tensor<6x4xf32>) -> tensor<6x4xf32>
+    %output_0 = "oneflow.input"(%arg1) {data_type = 6 : i32, device_name = ["@0:0"], device_tag = "cpu", hierarchy = [1], is_dynamic = false, nd_sbp = ["B"], op_name = "_Graph_3_input.0.1_3", output_lbns = ["_Graph_3_input.0.1_3/out"], scope_symbol_id = 75 : i64, shape = [9 : si64, 4 : si64]} : (tensor<9x4xsi64>) -> tensor<9x4xsi64>
+    %0 = "oneflow.dim_scatter_update_scalar"(%output, %output_0) {device_name = ["@0:0"], device_tag = "cpu", dim = 0 : si32, hierarchy = [1], op_name = "dim_scatter_update_scalar-0", scope_symbol_id = 75 : i64, src_scalar = 1.500000e+00 : f32} : (tensor<6x4xf32>, tensor<9x4xsi64>) -> tensor<6x4xf32>
+    %output_1 = "oneflow.output"(%0) {data_type = 2 : i32, device_name = ["@0:0"], device_tag = "cpu", hierarchy = [1], is_dynamic = false, nd_sbp = ["B"], op_name = "_Graph_3_output.0.0_2", output_lbns = ["_Graph_3_output.0.0_2/out"], scope_symbol_id = 75 : i64, shape = [6 : si64, 4 : si64]} : (tensor<6x4xf32>) -> tensor<6x4xf32>
+    oneflow.return %output_1 : tensor<6x4xf32>
+  }
+}

@@ -1,0 +1,10 @@
+module {
+  oneflow.job @Graph_0(%arg0: tensor<9x4xf32>, %arg1: tensor<9xsi64>) -> tensor<4x6xf32> {
+    %output = "oneflow.input"(%arg0) {data_type = 2 : i32, device_name = ["@0:0"], device_tag = "cpu", hierarchy = [1], is_dynamic = false, nd_sbp = ["B"], op_name = "_Graph_0_input.0.0_2", output_lbns = ["_Graph_0_input.0.0_2/out"], scope_symbol_id = 12 : i64, shape = [9 : si64, 4 : si64]} : (tensor<9x4xf32>) -> tensor<9x4xf32>
+    %output_0 = "oneflow.input"(%arg1) {data_type = 6 : i32, device_name = ["@0:0"], device_tag = "cpu", hierarchy = [1], is_dynamic = false, nd_sbp = ["B"], op_name = "_Graph_0_input.0.1_3", output_lbns = ["_Graph_0_input.0.1_3/out"], scope_symbol_id = 12 : i64, shape = [9 : si64]} : (tensor<9xsi64>) -> tensor<9xsi64>
+    %0 = "oneflow.transpose"(%output) {device_name = ["@0:0"], device_tag = "cpu", hierarchy = [1], op_name = "transpose-0", perm = [1 : si32, 0 : si32], scope_symbol_id = 12 : i64} : (tensor<9x4xf32>) -> tensor<4x9xf32>
+    %1 = "oneflow.unsorted_segment_sum"(%0, %output_0) {axis = 1 : si64, device_name = ["@0:0"], device_tag = "cpu", hierarchy = [1], num_segments = 6 : si64, op_name = "unsorted_segment_sum-1", scope_symbol_id = 12 : i64} : (tensor<4x9xf32>, tensor<9xsi64>) -> tensor<4x6xf32>
+    %output_1 = "oneflow.output"(%1) {data_type = 2 : i32, device_name = ["@0:0"], device_tag = "cpu", hierarchy = [1], is_dynamic = false, nd_sbp = ["B"], op_name = "_Graph_0_output.0.0_2", output_lbns = ["_Graph_0_output.0.0_2/out"], scope_symbol_id = 12 : i64, shape = [4 : si64, 6 : si64]} : (tensor<4x6xf32>) -> tensor<4x6xf32>
+    oneflow.return %output_1 : tensor<4x6xf32>
+  }
+}

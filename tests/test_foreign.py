@@ -1,0 +1,95 @@
+"""Paddle's and OneFlow's programs against the results that the frameworks gave."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+import strew
+from strew.commands.main import main
+from strew.runtime import ort
+
+RECORDED = Path(os.environ.get("STREW_RECORDED") or Path(__file__).with_name("recorded"))
+PROGRAMS = sorted([*RECORDED.glob("paddle/*.npz"), *RECORDED.glob("oneflow/*.npz")])
+
+
+def program_of(record):
+    return record.with_suffix(".json" if record.parent.name == "paddle" else "")
+
+
+@pytest.mark.parametrize("record", PROGRAMS, ids=lambda path: f"{path.parent.name} {path.stem}")
+def test_recorded_results(record):
+    session, arrays = strew.Session(program_of(record)), list(np.load(record).values())
+    feed = dict(zip((value.name for value in session.get_inputs()), arrays, strict=False))
+    model = strew.optimize(program_of(record), feed).model
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in model.graph.node} == {""}
+    for results in (session.run(None, feed), ort.reference(model, threads=2).run(feed)):
+        for position, pair in enumerate(zip(results, arrays[len(feed) :], strict=True)):
+            np.testing.assert_allclose(*pair, 1e-4, 1e-5, err_msg=f"result {position}", strict=True)
+
+
+@pytest.mark.parametrize("name", ["scatter_overwrite", "scatter_sum"])
+def test_another_size_on_several_threads(name):
+    rng, path = np.random.default_rng(0), RECORDED / "paddle" / name
+    table, ids, rows = (
+        np.ones((900, 4), "f"),
+        rng.integers(800, size=90_000),
+        rng.random((90_000, 4), "f"),
+    )
+    expected = table.copy()
+    expected[ids] = rows * (name == "scatter_overwrite")
+    np.add.at(expected, ids, rows * (name == "scatter_sum"))
+    feed = {"x0": table, "x1": ids[:, None] if name == "scatter_sum" else ids, "x2": rows}
+    np.testing.assert_allclose(strew.Session(path).run(None, feed)[0], expected, 1e-5)
+    np.testing.assert_allclose(
+        ort.reference(strew.optimize(path).model, 2).run(feed)[0], expected, 1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["paddle/set_value.json", "oneflow/slice_update"])
+def test_slice_assignments_need_no_scatter(name):
+    model = strew.optimize(RECORDED / name, verify=False).model
+    assert "Scatter" not in onnx.printer.to_text(model)
+
+
+@pytest.mark.parametrize("name", ["paddle/index_add.json", "oneflow/dim_scatter_add"])
+def test_the_commands(name, tmp_path):
+    model, out = str(RECORDED / name), str(tmp_path / "out.onnx")
+    for arguments in (["optimize", model, out], ["verify", model, out], ["explain", model]):
+        result = CliRunner().invoke(main, arguments)
+        assert result.exit_code == 0, result.output
+
+
+def test_one_error_lists_all_that_is_unsupported(tmp_path):
+    for path in RECORDED.glob("paddle/layers.*"):
+        shutil.copy(path, tmp_path)
+    text = (program := tmp_path / "layers.json").read_text()
+    text = text.replace("1.relu", "1.novel").replace("1.gelu", "1.other")
+    program.write_text(text.replace('true},"N":"is_test"', 'false},"N":"is_test"'))
+    with pytest.raises(strew.ModelError, match=r"novel, dropout in training mode, other\. Rewrite"):
+        strew.Session(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "damaged", "kept", "message"),
+    [
+        ("paddle/layers.json", "paddle/layers.json", 900, "cut short"),
+        ("paddle/layers.json", "paddle/layers.pdiparams", 900, "cut short"),
+        ("paddle/layers.json", "paddle/layers.pdiparams", None, "weights are missing"),
+        ("paddle/old.pdmodel", "paddle/layers.json", None, "paddle.jit.save"),
+        ("oneflow/layers", "oneflow/layers/model.mlir", 900, "cut short"),
+        ("oneflow/layers", "oneflow/layers/model.mlir", None, "nn.Graph"),
+        ("oneflow/layers", "oneflow/layers/program.0.weight/out", 16, "cut short"),
+        ("oneflow/layers", "oneflow/layers/program.0.weight/out", None, "are missing"),
+    ],
+)
+def test_damaged_files(tmp_path, name, damaged, kept, message):
+    copy = shutil.copytree(RECORDED, tmp_path / "copy")
+    os.truncate(copy / damaged, kept) if kept else (copy / damaged).unlink()
+    with pytest.raises(strew.ModelError, match=message):
+        strew.Session(copy / name)
