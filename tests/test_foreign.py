@@ -23,7 +23,8 @@ def program_of(record):
 
 @pytest.mark.parametrize("record", PROGRAMS, ids=lambda path: f"{path.parent.name} {path.stem}")
 def test_recorded_results(record):
-    session, arrays = strew.Session(program_of(record)), list(np.load(record).values())
+    session, stored = strew.Session(program_of(record)), np.load(record)
+    arrays = [stored[name] for name in sorted(stored, key=lambda name: name == "expected")]
     feed = dict(zip((value.name for value in session.get_inputs()), arrays, strict=False))
     model = strew.optimize(program_of(record), feed).model
     onnx.checker.check_model(model, full_check=True)

@@ -28,6 +28,12 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def has_lazy(*values: object) -> bool:
+    """Whether one of these is a Dask array."""
+    dask = sys.modules.get("dask.array")
+    return dask is not None and any(isinstance(value, dask.Array) for value in values)
+
+
 def is_watched(values: Iterable[Any]) -> bool:
     """Whether PyTorch must see a call on these: to record it, or for its gradient."""
     torch = sys.modules.get("torch")

@@ -1,7 +1,10 @@
 """Reductions over segments, and over the edges of a graph."""
 
+import importlib
+from types import ModuleType
+
 from strew.arrays.calls import call
-from strew.arrays.operands import Tensor, extent, index, integer, is_symbolic, operand
+from strew.arrays.operands import Tensor, extent, has_lazy, index, integer, is_symbolic, operand
 from strew.arrays.prepared import Prepared, size_of
 from strew.errors import BadIndexError, InputError
 from strew.frontends.numpy import segments as lowerings
@@ -20,6 +23,8 @@ def segment_reduce(
 
     `reduce` is sum, prod, mean, min, max, replace, argmin, argmax or logsumexp.
     """
+    if has_lazy(values, ids):
+        return _lazy().segment_reduce(values, ids, size, reduce, axis, offsets)
     tensors = {"values": values}
     size = _add_segments(tensors, ids, offsets, size)
     return call(lowerings.segment_reduce, (reduce, axis), (size,), tensors)
@@ -34,6 +39,8 @@ def segment_softmax(
     offsets: Tensor | None = None,
 ) -> Tensor:
     """The softmax of the values within each segment, along an axis."""
+    if has_lazy(values, ids):
+        return _lazy().segment_softmax(values, ids, size, axis, offsets)
     tensors = {"values": values}
     size = _add_segments(tensors, ids, offsets, size)
     return call(lowerings.segment_softmax, (axis,), (size,), tensors)
@@ -54,6 +61,8 @@ def propagate(
 
     `size` defaults to that of `x`. A prepared graph stands for both `source` and `target`.
     """
+    if has_lazy(x, source, target, weight):
+        return _lazy().propagate(x, source, target, size, weight, reduce, axis, offsets)
     tensors, rows, is_checked = {"x": x}, _extent(x, axis), False
     graph = source if isinstance(source, Prepared) else target
     if size is None and offsets is None and (not isinstance(graph, Prepared) or graph._is_open):
@@ -80,6 +89,10 @@ def propagate(
     if weight is not None:
         tensors["weight"] = weight
     return call(lowerings.propagate, (reduce, axis, is_checked), (size,), tensors)
+
+
+def _lazy() -> ModuleType:
+    return importlib.import_module("strew.arrays.lazy")  # it imports Dask
 
 
 def _extent(x: Tensor, axis: int) -> int:

@@ -37,6 +37,7 @@ class Operator:
     inputs: Sequence[str | None]
     outputs: Mapping[str, Type | None]  # None for a list of tensors
     attributes: Attributes
+    is_in_place: bool = False  # later readers of its first operand see its result
 
 
 class Graph:
@@ -133,6 +134,8 @@ class Graph:
                     ) from error
                 results = [Value(name="refused") for _ in operator.outputs]
             self._name_results(operator, results)
+            if operator.is_in_place and operator.inputs and (first := operator.inputs[0]):
+                self._values[first] = self._values[next(iter(operator.outputs))]
         if refused:
             raise ModelError(
                 f"these {self._framework} operators are not supported: {', '.join(refused)}. "

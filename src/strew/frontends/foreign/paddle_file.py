@@ -48,13 +48,13 @@ def _operator(entry: dict[str, Any], weights: dict[str, Array]) -> Operator:
     if entry["#"] == _PARAMETER:
         outputs = {str(entry["O"]["%"]): _type(entry["O"]["TT"])}
         return Operator("parameter", [], outputs, {"value": weights[entry["A"][3]]})
-    # An operator that works in place gives its result like any other.
     dialect, _, name = entry["#"].removesuffix("_").partition(".")
     return Operator(
         f"builtin.{name}" if dialect == "0" else name,
         [str(operand["%"]) if operand["%"] else None for operand in entry["I"]],
         {str(result["%"]): _type(result["TT"]) for result in entry["O"]},
         {attribute["N"]: _value(attribute["AT"]) for attribute in entry["A"]},
+        is_in_place=entry["#"].endswith("_") and name != "batch_norm",  # that updates statistics
     )
 
 

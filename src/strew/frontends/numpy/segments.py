@@ -15,7 +15,7 @@ from strew.ir.movement import normalize_axis
 from strew.ir.reductions import MAX, MIN
 from strew.ir.segments import Segments, ids_from_offsets
 
-_ARGS = {"argmin": MIN, "argmax": MAX}
+ARGS = {"argmin": MIN, "argmax": MAX}
 
 
 def segments_of(
@@ -66,9 +66,9 @@ def segment_reduce(
     value = load(values, segments.domain)
     if reduce == "logsumexp":
         return segments.logsumexp(value)
-    if reduce in _ARGS:
-        return segments.winners(value, _ARGS[reduce], ZERO)[1]
-    return segments.reduce(value, reduction(reduce, [*_ARGS, "logsumexp"]))
+    if reduce in ARGS:
+        return segments.winners(value, ARGS[reduce], ZERO)[1]
+    return segments.reduce(value, reduction(reduce, [*ARGS, "logsumexp"]))
 
 
 def segment_softmax(
