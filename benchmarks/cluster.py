@@ -12,8 +12,8 @@ import strew
 from strew.commands import display
 
 WORKER_BYTES = 2**30
-CHUNK_BYTES = 2**26
-CASES = [(16, 10_000), (16, 500_000), (1, 10_000)]  # widths and numbers of segments
+CHUNK_BYTES = 2**25
+CASES = [(16, 10_000), (16, 100_000), (1, 10_000)]  # widths and numbers of segments
 
 
 def ids_of(positions: np.ndarray, size: int) -> np.ndarray:
@@ -37,33 +37,31 @@ def inputs(width: int, size: int) -> tuple[da.Array, da.Array]:
     return ids.map_blocks(rows_of, width, new_axis=1, chunks=(rows, width), dtype="f"), ids
 
 
-@click.command()
-def main() -> None:
-    table = []
+def seconds_of(lazy: da.Array) -> tuple[float, np.ndarray]:
+    """On a fresh cluster, so that none inherits another's memory."""
     options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": WORKER_BYTES}
     with Client(**options, host="127.0.0.1", dashboard_address=None):
-        for width, size in CASES:
-            values, ids = inputs(width, size)
-            lazy = {"Strew": strew.segment_reduce(values, ids, size, "mean")}
-            for engine in ("numpy", "numba"):
-                found = flox.groupby_reduce(
-                    values.T, ids, func="mean", expected_groups=np.arange(size), engine=engine
-                )
-                lazy[f"flox, {engine}"] = found[0].T
-            seconds = {}
-            for name, array in lazy.items():
-                start = time.perf_counter()
-                result = array.compute()
-                seconds[name] = time.perf_counter() - start
-                np.testing.assert_allclose(result[:, 0], np.arange(size) & 7, 1e-4)
-            start = time.perf_counter()
-            values.map_blocks(lambda block: block[:1], chunks=(1, width)).compute()
-            making, (ours, *theirs) = time.perf_counter() - start, seconds.values()
-            times = (f"{taken:.1f}" for taken in (making, *seconds.values()))
-            table.append(
-                [f"{len(ids):,} x {width} into {size:,}", *times, f"{min(theirs) / ours:.2f}x"]
+        start = time.perf_counter()
+        result = lazy.compute()
+        return time.perf_counter() - start, result
+
+
+@click.command()
+def main() -> None:
+    for width, size in CASES:
+        values, ids = inputs(width, size)
+        making, _ = seconds_of(values.map_blocks(lambda block: block[:1].copy(), chunks=(1, width)))
+        display.say(f"{len(ids):,} x {width} into {size:,}: making the input takes {making:.1f} s")
+        contenders = {"Strew": strew.segment_reduce(values, ids, size, "mean")}
+        for engine in ("numpy", "numba"):
+            found = flox.groupby_reduce(
+                values.T, ids, func="mean", expected_groups=np.arange(size), engine=engine
             )
-    display.show_table(["10 GiB, in seconds", "making the input", *seconds, "lead"], table)
+            contenders[f"flox with {engine}"] = found[0].T
+        for name, lazy in contenders.items():
+            taken, result = seconds_of(lazy)
+            np.testing.assert_allclose(result[:, 0], np.arange(size) & 7, 1e-4)
+            display.say(f"  {name}: {taken:.1f} s")
 
 
 if __name__ == "__main__":
