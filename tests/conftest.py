@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import strew  # noqa: F401  (turns ONNX Runtime's telemetry off before anything loads it)
+from strew.arrays import plans
 from strew.backends.cpu import kernel, machine, schedules, sorting
 
 # Triton reads this as it is imported. With a GPU, `make gpu` sets it to 0.
@@ -27,7 +28,20 @@ def pytest_collectstart():
 
 
 @pytest.fixture
-def low_thresholds(monkeypatch):
+def fresh_plans():
+    """A plan keeps the schedules and the memory that it was made with."""
+
+    def forget():
+        plans._plan_for.cache_clear()
+        plans.recent.clear()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def low_thresholds(monkeypatch, fresh_plans):
     """Small inputs take the schedules of large ones: threads, sorting, hubs and chunks."""
     from strew.backends.gpu import machine as gpu
     from strew.backends.gpu import schedules as gpu_schedules

@@ -1,6 +1,8 @@
 """Paddle's and OneFlow's programs against the results that the frameworks gave."""
 
 import os
+import random
+import re
 import shutil
 from pathlib import Path
 
@@ -94,3 +96,22 @@ def test_damaged_files(tmp_path, name, damaged, kept, message):
     os.truncate(copy / damaged, kept) if kept else (copy / damaged).unlink()
     with pytest.raises(strew.ModelError, match=message):
         strew.Session(copy / name)
+
+
+@pytest.mark.parametrize(
+    "name", ["paddle/set_value.json", "paddle/gather.json", "oneflow/slice_update/model.mlir"]
+)
+def test_a_garbled_program_opens_or_is_refused(tmp_path, name):
+    rng, words = random.Random(0), re.split(r"(-?\w+)", (RECORDED / name).read_text())
+    path, refused = tmp_path / Path(name).name, 0
+    for _ in range(int(os.environ.get("STREW_EXAMPLES", 100))):
+        garbled = list(words)
+        garbled[rng.randrange(len(words))] = rng.choice(
+            [*words[1::2][:400], "", "-1", "9" * 20, "[]", "1e9"]
+        )
+        path.write_text("".join(garbled))
+        try:
+            strew.Session(path if path.suffix == ".json" else tmp_path, 1)
+        except strew.StrewError:
+            refused += 1
+    assert refused

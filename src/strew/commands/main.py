@@ -1,5 +1,7 @@
 """The `strew` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,8 @@ class _Group(click.Group):
 @click.version_option(package_name="strew")
 def main() -> None:
     """Strew compiles tensor indexing: scatter, gather, slice assignment and segment reduction."""
+    # As for Ctrl-C, so that a file that is being written is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 @main.command()

@@ -55,15 +55,19 @@ def _program_in(folder: Path) -> Path:
 
 
 def _converted(path: Path, framework: str) -> onnx.ModelProto:
+    try:
+        return _convert(path, framework)
+    except (StrewError, OSError):
+        raise
+    except Exception as error:  # a damaged file can put any value in any place
+        raise ModelError(f"{path} is not a valid {framework} program: {error!r}") from error
+
+
+def _convert(path: Path, framework: str) -> onnx.ModelProto:
     from strew.frontends.foreign import oneflow, paddle  # loaded here because few models need them
     from strew.rewriting import rewriter
 
-    try:
-        model = (paddle if framework == "Paddle" else oneflow).load(path)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        if isinstance(error, StrewError):
-            raise
-        raise ModelError(f"{path} is not a valid {framework} program: {error!r}") from error
+    model = (paddle if framework == "Paddle" else oneflow).load(path)
     weights = (value.const_value for value in model.graph.initializers.values())
     if sum(weight.nbytes for weight in weights if weight is not None) > _MAX_WEIGHT_BYTES:
         raise ModelError(
