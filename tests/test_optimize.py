@@ -420,3 +420,14 @@ def test_masked_values_from_a_tensor_as_short_as_the_mask():
     body = "p = NonZero(m)  i = Transpose(p)  u = GatherND(z, i)  y = ScatterND(x, i, u)"
     feed = {"x": floats(5, 2), "m": np.array([True, False, True]), "z": floats(3, 2)}
     optimized(body, feed, static=True)
+
+
+def test_a_half_precision_model_with_float32_outputs_verifies():
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 18]>
+        g (float[n, 16] x, int64[e, 1] ids, float[e, 16] rows) => (float[n, 16] y) {
+            a = Cast<to=10>(x)  b = Cast<to=10>(rows)  c = Tanh(b)
+            d = ScatterND<reduction="add">(a, ids, c)  y = Cast<to=1>(d)
+        }"""
+    )
+    assert strew.optimize(model).report.verification.verified

@@ -108,7 +108,23 @@ def shapes(x):
     ]
 
 
+def images(x):
+    found = [F.interpolate(x, scale_factor=2.0), F.interpolate(x, size=(5, 9), mode="bilinear")]
+    found += [
+        F.interpolate(x, scale_factor=1.5, mode="bilinear", align_corners=True),
+        flow.flip(x, [1, 3]),
+    ]
+    return [
+        *found,
+        F.pad(x, [1, 0, 2, 1], value=2.0),
+        F.prelu(x, x[0, :, 0, 0]),
+        x.masked_fill(x > 0, 2.5),
+        flow.tril(x),
+    ]
+
+
 PROGRAMS = {
+    "images": (images, np.linspace(-2, 3, 96, dtype="f").reshape(2, 3, 4, 4) ** 3),
     "dim_scatter_update": (lambda t, i, r: flow.scatter(t, 0, i, r), TABLE, EACH, ROWS),
     "dim_scatter_add": (lambda t, i, r: flow.scatter_add(t, 0, i, r), TABLE, EACH[:7, :3], ROWS),
     "dim_scatter_mul": (lambda t, i, r: flow.scatter(t, 0, i, r, reduce="multiply"), TABLE, EACH, ROWS),

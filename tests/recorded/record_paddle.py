@@ -165,7 +165,58 @@ def shapes(x):
     ]
 
 
+def graphs(x, i):
+    geometric, ordered = paddle.geometric, i.sort()
+    found = [geometric.send_u_recv(x, i, i.flip(0), how) for how in ("sum", "mean", "max")]
+    found += [geometric.segment_mean(x, ordered), geometric.segment_min(x, ordered)]
+    return [*found, geometric.send_u_recv(x, i, i, out_size=7), F.one_hot(i, 6)]
+
+
+def windows(x):
+    found = [
+        F.interpolate(x, [1, 4], mode="bilinear"),
+        F.conv2d(x, paddle.ones([2, 3, 1, 1]), stride=4, padding="SAME"),
+    ]
+    found += [
+        F.max_pool2d(x, 2, 5, "SAME"),
+        F.max_pool2d(x, 3, 2, ceil_mode=True),
+        F.pixel_shuffle(x.tile([1, 4, 1, 1]), 2),
+    ]
+    return [
+        *found,
+        F.adaptive_avg_pool2d(x[..., :1, :1], 7),
+        F.pad(x, [0, 0, 1, 0, 0, 2, 3, 0], value=2.0),
+    ]
+
+
+def others(x):
+    found = [
+        x[:, -9::-1],
+        (x * 1e6) % 0.3,
+        paddle.where(x > 0, x > 1, x < -1),
+        F.normalize(x),
+        x.argsort(1),
+    ]
+    found += [
+        x.roll([1, -2], [0, 1]),
+        paddle.einsum("ab,cb->ac", x, x),
+        paddle.add_n([x, x, x]),
+        x.amax(0),
+    ]
+    return [
+        *found,
+        x.logsumexp(1),
+        F.log_sigmoid(x),
+        *paddle.meshgrid(x[0], x[:, 1]),
+        x.unstack(1)[1],
+        x,
+    ]
+
+
 PROGRAMS = {
+    "graphs": (graphs, ROWS, IDS),
+    "windows": (windows, IMAGES),
+    "others": (others, TABLE),
     "scatter_overwrite": (lambda t, i, r: paddle.scatter(t, i, r), TABLE, IDS, ROWS),
     "scatter_sum": (lambda t, i, r: paddle.scatter(t, i, r, False), TABLE, IDS[:, None], ROWS),
     "scatter_cancelling": (

@@ -13,7 +13,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from strew.arrays import operands, parts
 from strew.arrays.calls import run
-from strew.arrays.prepared import Prepared
+from strew.arrays.prepared import Prepared, agreed
 from strew.errors import InputError
 from strew.frontends.numpy import segments
 from strew.frontends.numpy.arguments import check_conversion
@@ -131,9 +131,12 @@ def _ids(
         interpreter.check_offsets(offsets := np.asarray(offsets), sum(chunks))
         positions = da.arange(sum(chunks), chunks=(chunks,))
         ids = positions.map_blocks(partial(np.searchsorted, offsets[1:], side="right"), dtype=INT64)
-        size = len(offsets) - 1 if size is None else size
+        size = agreed(size, len(offsets) - 1)
     elif isinstance(ids, Prepared):
-        ids, size = ids._segments["ids"], ids.size if size is None else size
+        ids, size = (
+            ids._segments["ids"],
+            size if ids._is_open and size is not None else agreed(size, ids.size),
+        )
     ids = _lazy(ids, name)
     if ids.shape != (sum(chunks),):
         raise InputError(

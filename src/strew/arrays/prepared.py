@@ -127,3 +127,9 @@ def size_of(ids: Tensor) -> int:
     if not array.size or array.dtype.kind not in "iu":  # the lowering refuses another type
         return 0
     return operands.extent(max(int(array.max()) + 1, 0), "the highest id")
+
+
+def agreed(size: int | None, known: int) -> int:
+    if size is not None and size != known:
+        raise InputError(f"size must be the number of segments, {known}, or None, got {size}")
+    return known

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from strew.arrays.calls import call
 from strew.arrays.operands import Tensor, extent, has_lazy, index, integer, is_symbolic, operand
-from strew.arrays.prepared import Prepared, size_of
+from strew.arrays.prepared import Prepared, agreed, size_of
 from strew.errors import BadIndexError, InputError
 from strew.frontends.numpy import segments as lowerings
 
@@ -121,7 +121,7 @@ def _add_segments(
             raise InputError(
                 f"offsets must be a vector that starts with 0, got shape {list(offsets.shape)}"
             )
-        return _agreed(size, offsets.shape[0] - 1)
+        return agreed(size, offsets.shape[0] - 1)
     tensors[name] = ids
     return size_of(ids) if size is None else extent(size, "size")
 
@@ -141,14 +141,8 @@ def _add_graph(
 
 def _add_starts(tensors: dict[str, Tensor], ids: Prepared, size: int | None) -> int:
     if size is None or not ids._is_open:
-        size = _agreed(size, ids.size)
+        size = agreed(size, ids.size)
     elif (size := extent(size, "size")) < ids.size:
         raise BadIndexError(f"the prepared ids have index {ids.size - 1}, but the size is {size}")
     tensors["starts"] = ids._starts(size)
     return size
-
-
-def _agreed(size: int | None, known: int) -> int:
-    if size is not None and size != known:
-        raise InputError(f"size must be the number of segments, {known}, or None, got {size}")
-    return known

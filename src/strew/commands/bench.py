@@ -54,6 +54,7 @@ def compare(model: ModelSource, session: Session, feed: Mapping[str, Any]) -> No
     feed = interface.accept_all(session.inputs, feed)
     ours = session.run(None, feed)
     contenders: dict[str, Callable[[], list[Any]]] = {"Strew": lambda: session.run(None, feed)}
+    least = comparison.least_tolerance(load_model(model))
     verdicts: dict[str, str | None] = {}
     with display.progress() as bar:
         task = bar.add_task("Checking", total=None)
@@ -66,7 +67,9 @@ def compare(model: ModelSource, session: Session, feed: Mapping[str, Any]) -> No
         else:
             contenders["ONNX Runtime"] = lambda: stock.run(feed)
             for name, results in (("Strew", ours), ("ONNX Runtime", stock.run(feed))):
-                verdicts[name] = comparison.difference(reference.output_names, expected, results)
+                verdicts[name] = comparison.difference(
+                    reference.output_names, expected, results, least
+                )
         bar.update(task, description="Timing", total=_ROUNDS * len(contenders), refresh=True)
         seconds = timing.race(
             contenders, _ROUNDS, after_turn=lambda: bar.update(task, advance=1, refresh=True)

@@ -96,7 +96,7 @@ def verify(
         )
     expect, compute = _Judge(original, model, True), _Judge(other, other_model, not must_run_in_ort)
     given = None if inputs is None else interface.accept_all(interface.inputs_of(model), inputs)
-    trials = _Trials(model, expect, given)
+    trials, least = _Trials(model, expect, given), comparison.least_tolerance(model)
     for feed, expected in trials:
         shapes = ", ".join(f"{name} {list(getattr(a, 'shape', []))}" for name, a in feed.items())
         where = "the given inputs" if feed is given else f"made-up inputs ({shapes})"
@@ -106,7 +106,9 @@ def verify(
             raise MismatchError(
                 f"{other.name} fails on {where}, but {original.name} runs: {error}"
             ) from error
-        if found := comparison.difference(names, expected, [results[name] for name in names]):
+        if found := comparison.difference(
+            names, expected, [results[name] for name in names], least
+        ):
             if comparison.difference(names, expected, expect(feed)):
                 return Verification(False, f"Not verified: {original.name} gives random results.")
             raise MismatchError(f"{other.name} differs from {original.name} on {where}: {found}")

@@ -45,6 +45,7 @@ class Graph:
         self._framework, self._label = framework, ""
         self._graph = onnx_ir.Graph([], [], nodes=[], name=framework, opset_imports={"": OPSET})
         self._values: dict[str, Any] = {}
+        self._has_gaps = False  # an operator was refused, and so has no results
         self.result = Type(INT64, ())  # of the operator that is being converted
 
     def __call__(self, op: str, *inputs: Any, outputs: int | None = None, **attributes: Any) -> Any:
@@ -106,7 +107,8 @@ class Graph:
 
     def output(self, name: str, value: Value) -> Value:
         result: Value = self("Identity", value)
-        result.name = name
+        is_taken = any(name == other.name for other in (*self._graph.inputs, *self._graph.outputs))
+        result.name = f"{name}_output_{len(self._graph.outputs)}" if is_taken else name
         self._graph.outputs.append(typed(result, self.result.dtype, len(self.result.shape)))
         return result
 
@@ -117,6 +119,7 @@ class Graph:
         refused: dict[str, None] = {}
         for operator in operators:
             self._label = operator.name
+            self._has_gaps = bool(refused)
             self.result = next(iter(operator.outputs.values()), None) or self.result
             try:
                 if operator.name not in table:
@@ -144,7 +147,7 @@ class Graph:
         return onnx_ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="strew")
 
     def _operand(self, name: str | None) -> Any:
-        if name is not None and name not in self._values:
+        if name is not None and name not in self._values and not self._has_gaps:
             raise Unsupported("on a further result of another operator")
         return None if name is None else self._values[name]
 

@@ -1,5 +1,6 @@
 """The dense operators that frameworks have in common. Only their attributes' names differ."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from strew.frontends.foreign.graph import (
 )
 from strew.ir import dtypes
 
+_ON_MASKS = {"Add": "Or", "Max": "Or", "Mul": "And", "Min": "And"}
+
 
 def plain(op: str, **names: str) -> Converter:
     """ONNX's operator on the same operands. `names` has the framework's name for each attribute."""
@@ -25,7 +28,37 @@ def plain(op: str, **names: str) -> Converter:
 
 
 def promoted(op: str) -> Converter:
-    return lambda g, a, *xs: g(op, *(x if dtype_of(x) == g.result.dtype else g.cast(x) for x in xs))
+    def convert(g: Graph, a: Attributes, *xs: Value) -> Any:
+        own = _ON_MASKS.get(op, op) if g.result.dtype == dtypes.BOOL else op
+        return g(own, *(x if dtype_of(x) == g.result.dtype else g.cast(x) for x in xs))
+
+    return convert
+
+
+def where(g: Graph, a: Attributes, mask: Value, x: Value, y: Value) -> Any:
+    mask = g.cast(mask, dtypes.BOOL)
+    if g.result.dtype == dtypes.BOOL:  # ONNX Runtime has no Where for these
+        return g("Or", g("And", mask, x), g("And", g("Not", mask), y))
+    return g("Where", mask, x, y)
+
+
+def added(g: Graph, *xs: Any) -> Any:
+    return functools.reduce(functools.partial(g, "Add"), xs)
+
+
+def flip(g: Graph, x: Value, axes: list[int]) -> Any:
+    back = [-1] * len(axes)
+    return g("Slice", x, back, [dtypes.INT64_MIN] * len(axes), axes, back)
+
+
+def resize(g: Graph, x: Value, size: Any, is_nearest: bool, mode: str, factors: Any = None) -> Any:
+    """Of the last two axes: to a size, or else by factors."""
+    rounding = "round_prefer_ceil" if mode == "align_corners" else "floor"
+    options: Attributes = {"nearest_mode": rounding, "coordinate_transformation_mode": mode}
+    options["mode"] = "nearest" if is_nearest else "linear"
+    if size is None:
+        return g("Resize", x, None, g.constant([1, 1, *factors], dtypes.FLOAT32), **options)
+    return g("Resize", x, None, None, g("Concat", g("Shape", x, end=2), size, axis=0), **options)
 
 
 def direct(names: str) -> dict[str, Converter]:
@@ -37,7 +70,8 @@ def remainder(g: Graph, a: Attributes, x: Value, y: Value) -> Any:
     """With the sign of the divisor."""
     if dtypes.is_integer(g.result.dtype):
         return g("Mod", x, y)
-    return g("Sub", x, g("Mul", g("Floor", g("Div", x, y)), y))
+    rest = g("Mod", x, y, fmod=1)
+    return g("Where", g("Less", g("Mul", g("Sign", rest), y), 0), g("Add", rest, y), rest)
 
 
 def floor_divide(g: Graph, a: Attributes, x: Value, y: Value) -> Any:
@@ -81,9 +115,11 @@ def channels_first(g: Graph, x: Value, is_last: bool, layer: Any) -> Any:
 def adaptive_pool(g: Graph, kind: str, x: Value, size: Sequence[int]) -> Any:
     if set(size) == {1}:
         return g(f"Global{kind}Pool", x)
+    if all(extent_of(x, axis) in (1, n) for axis, n in enumerate(size, 2)):
+        return g("Expand", x, list(size))
     windows = [divmod(extent_of(x, axis), n) for axis, n in enumerate(size, 2)]
     if any(rest for _, rest in windows):
-        raise Unsupported("with adaptive windows of unequal size")
+        raise Unsupported("with an output size that does not divide the input's")
     return g(
         f"{kind}Pool", x, kernel_shape=[n for n, _ in windows], strides=[n for n, _ in windows]
     )
@@ -134,5 +170,7 @@ COMMON: dict[str, Converter] = {
     "softplus": softplus,
     "square": lambda g, a, x: g("Mul", x, x),
     "transpose": lambda g, a, x: g("Transpose", x, perm=[axis % rank_of(x) for axis in a["perm"]]),
-    "where": lambda g, a, mask, x, y: g("Where", g.cast(mask, dtypes.BOOL), x, y),
+    "where": where,
+    "tril": lambda g, a, x: g("Trilu", x, g.constant(a["diagonal"], dtypes.INT64), upper=0),
+    "triu": lambda g, a, x: g("Trilu", x, g.constant(a["diagonal"], dtypes.INT64)),
 }

@@ -128,11 +128,7 @@ def _reduce(op: str) -> Converter:
 
 def _matmul(g: Graph, a: Attributes, x: Value, y: Value, *added: Value) -> Any:
     product = layers.matmul(g, x, y, a["transpose_a"], a["transpose_b"])
-    return functools.reduce(
-        functools.partial(g, "Add"),
-        added,
-        product if a["alpha"] == 1 else g("Mul", product, a["alpha"]),
-    )
+    return layers.added(g, product if a["alpha"] == 1 else g("Mul", product, a["alpha"]), *added)
 
 
 def _spatial(layer: Converter) -> Converter:
@@ -192,7 +188,7 @@ def _batch_norm(
             "BatchNormalization", first, scale, bias, mean, variance, epsilon=a["epsilon"]
         ),
     )
-    return functools.reduce(functools.partial(g, "Add"), added, result)
+    return layers.added(g, result, *added)
 
 
 def _variance(g: Graph, a: Attributes, x: Value) -> Any:
@@ -212,6 +208,25 @@ def _clip(g: Graph, a: Attributes, x: Value) -> Any:
 def _arange(g: Graph, a: Attributes) -> Any:
     kind = "integer" if dtypes.is_exact(g.result.dtype) else "float"
     return g("Range", *(a[f"{kind}_{part}"] for part in ("start", "limit", "delta")))
+
+
+def _upsample(g: Graph, a: Attributes, x: Value) -> Any:
+    is_nearest = "align_corners" not in a
+    mode = "asymmetric" if is_nearest else "align_corners" if a["align_corners"] else "half_pixel"
+    size = a.get("output_size") or (list(g.result.shape[2:]) if a.get("align_corners") else None)
+    return layers.resize(g, x, size, is_nearest, mode, [a["height_scale"], a["width_scale"]])
+
+
+def _pad(g: Graph, a: Attributes, x: Value) -> Any:
+    kind = "integral" if dtypes.is_exact(g.result.dtype) else "floating"
+    return g("Pad", x, a["padding_before"] + a["padding_after"], a[f"{kind}_constant_value"])
+
+
+def _masked_fill(g: Graph, a: Attributes, x: Value, mask: Value) -> Any:
+    value = next(
+        a[f"{kind}_operand"] for kind in ("float", "int", "bool") if a[f"has_{kind}_operand"]
+    )
+    return layers.where(g, a, mask, g.constant(value, g.result.dtype), x)
 
 
 _OPERATORS: dict[str, Converter] = {
@@ -245,9 +260,7 @@ _OPERATORS: dict[str, Converter] = {
         )
         for rank in (1, 2, 3)
     },
-    **dict.fromkeys(
-        ["add_n", "add_n2"], lambda g, a, *xs: functools.reduce(functools.partial(g, "Add"), xs)
-    ),
+    **dict.fromkeys(["add_n", "add_n2"], lambda g, a, *xs: layers.added(g, *xs)),
     **dict.fromkeys(["matmul", "batch_matmul", "broadcast_matmul"], _matmul),
     **dict.fromkeys(["normalization", "normalization_infer"], _batch_norm),
     **dict.fromkeys(["clip_by_scalar", "clip_by_scalar_min", "clip_by_scalar_max"], _clip),
@@ -281,6 +294,12 @@ _OPERATORS: dict[str, Converter] = {
     "stack": lambda g, a, *xs: g(
         "Concat", *(g("Unsqueeze", x, [a["axis"]]) for x in xs), axis=a["axis"]
     ),
+    "flip": lambda g, a, x: layers.flip(g, x, a["dims"]),
+    "masked_fill": _masked_fill,
+    "pad": _pad,
+    "prelu": lambda g, a, x, slope: g("PRelu", x, layers.per_channel(g, slope, rank_of(x))),
+    "upsample_bilinear_2d": _upsample,
+    "upsample_nearest_2d": _upsample,
     "var": _variance,
     "variable": lambda g, a: g.constant(a["value"]),
     "zero_like": lambda g, a, x: _filled(g),

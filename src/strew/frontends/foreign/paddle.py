@@ -142,10 +142,20 @@ def _round(g: Graph, a: Attributes, x: Value) -> Any:
     return g("Div", g("Round", g("Mul", x, scale)), scale)
 
 
-def _window(a: Attributes, rank: int) -> Attributes:
+def _window(a: Attributes, x: Value, kernel: list[int]) -> Attributes:
     """The strides and the padding of a convolution or a pool."""
+    rank, axes = len(kernel), list(enumerate(zip(kernel, a["strides"], strict=True), 2))
     if a["padding_algorithm"] == "SAME":
-        return {"strides": a["strides"], "auto_pad": "SAME_UPPER"}
+        if all(size >= stride for _, (size, stride) in axes):
+            return {"strides": a["strides"], "auto_pad": "SAME_UPPER"}
+        # ONNX Runtime would pad by a negative amount.
+        sums = [
+            k > 1 and max(k - 1 - (extent_of(x, axis) - 1) % step, 0) for axis, (k, step) in axes
+        ]
+        return {
+            "strides": a["strides"],
+            "pads": [n // 2 for n in sums] + [n - n // 2 for n in sums],
+        }
     pads = [0] * rank if a["padding_algorithm"] == "VALID" else a["paddings"]
     return {
         "strides": a["strides"],
@@ -162,10 +172,8 @@ def _spatial(layer: Converter) -> Converter:
 
 
 def _conv(g: Graph, a: Attributes, x: Value, weight: Value) -> Any:
-    window = _window(a, rank_of(x) - 2)
-    dilations = (
-        {} if "auto_pad" in window else {"dilations": a["dilations"]}
-    )  # as Paddle drops them
+    window = _window(a, x, [extent_of(weight, axis) for axis in range(2, rank_of(x))])
+    dilations = {} if a["padding_algorithm"] == "SAME" else {"dilations": a["dilations"]}
     return g("Conv", x, weight, group=a["groups"], **dilations, **window)
 
 
@@ -179,7 +187,7 @@ def _conv_transpose(g: Graph, a: Attributes, x: Value, weight: Value, size: Numb
         weight,
         group=a["groups"],
         dilations=a["dilations"],
-        **_window(a, 2),
+        **_window(a, x, [1, 1]),
         **extra,
     )
 
@@ -191,6 +199,17 @@ def _pool(g: Graph, a: Attributes, x: Value, kernel: Numbers | None = None) -> A
     )
     if a["global_pooling"] or a["adaptive"]:
         return layers.adaptive_pool(g, kind, x, [1] if a["global_pooling"] else size)
+    window = _window(a, x, size)
+    if a["ceil_mode"] and "pads" in window:
+        pads = window["pads"]
+        for axis, (k, step, before, after) in enumerate(
+            zip(size, a["strides"], pads, pads[len(size) :], strict=False), 2
+        ):
+            if (
+                after + step > k
+                and -(-((n := extent_of(x, axis) + before) + after - k) // step) * step >= n
+            ):
+                raise Unsupported("with a last window that lies in the padding")
     counts = {"count_include_pad": int(not a["exclusive"])} if kind == "Average" else {}
     return g(
         f"{kind}Pool",
@@ -198,7 +217,7 @@ def _pool(g: Graph, a: Attributes, x: Value, kernel: Numbers | None = None) -> A
         kernel_shape=size,
         ceil_mode=int(a["ceil_mode"]),
         **counts,
-        **_window(a, len(size)),
+        **window,
     )
 
 
@@ -251,27 +270,13 @@ def _resize(
     scale: Value | None,
 ) -> Any:
     is_nearest = a["interp_method"] == "nearest"
-    mode = "asymmetric" if is_nearest or a["align_mode"] else "half_pixel"
-    options: Attributes = {
-        "mode": "nearest" if is_nearest else "linear",
-        "nearest_mode": "round_prefer_ceil" if a["align_corners"] else "floor",
-        "coordinate_transformation_mode": "align_corners" if a["align_corners"] else mode,
-    }
-    if (
-        given := sizes
-        or size
-        or (a["out_h"] > 0 and not a["scale"] and g.constant([a["out_h"], a["out_w"]]))
-    ):
-        return g(
-            "Resize",
-            x,
-            None,
-            None,
-            g("Concat", g("Shape", x, end=2), vector(g, given), axis=0),
-            **options,
-        )
+    mode = "asymmetric" if is_nearest or a["align_mode"] else "pytorch_half_pixel"
+    mode = "align_corners" if a["align_corners"] else mode
+    fixed_size = a["out_h"] > 0 and not a["scale"] and g.constant([a["out_h"], a["out_w"]])
+    if given := sizes or size or fixed_size:
+        return layers.resize(g, x, vector(g, given), is_nearest, mode)
     factors = a["scale"] if scale is None else np.resize(fixed(scale), 2)
-    return g("Resize", x, None, g.constant([1, 1, *factors], dtypes.FLOAT32), **options)
+    return layers.resize(g, x, None, is_nearest, mode, factors)
 
 
 def _dropout(g: Graph, a: Attributes, x: Value, seed: Value | None, share: Value) -> Any:
@@ -288,6 +293,40 @@ def _broadcast(g: Graph, a: Attributes, xs: list[Value]) -> Any:
 def _unbind(g: Graph, a: Attributes, x: Value) -> Any:
     count = extent_of(x, a["axis"])
     return [g("Gather", x, g.constant(k, INT64), axis=a["axis"]) for k in range(count)]
+
+
+def _meshgrid(g: Graph, a: Attributes, xs: list[Value]) -> Any:
+    lines = [layers.per_channel(g, x, len(xs), axis) for axis, x in enumerate(xs)]
+    return _broadcast(g, a, lines)
+
+
+def _norm(g: Graph, a: Attributes, x: Value) -> Any:
+    if a["porder"] not in (1, 2):
+        raise Unsupported(f"of order {a['porder']}")
+    axes = [] if a["asvector"] else [a["axis"]]
+    return layers.reduce(g, f"ReduceL{int(a['porder'])}", x, axes, a["keepdim"])
+
+
+def _sort(g: Graph, a: Attributes, x: Value) -> Any:
+    count = g("Gather", g("Shape", x), [a["axis"]])
+    return g("TopK", x, count, outputs=2, axis=a["axis"], largest=int(a["descending"]))
+
+
+def _roll(g: Graph, a: Attributes, x: Value, shifts: Numbers) -> Any:
+    if not a["axis"]:
+        raise Unsupported("without an axis")
+    for position, axis in enumerate(a["axis"]):
+        extent = g("Gather", g("Shape", x), [axis])
+        cut = g("Mod", g("Neg", g("Gather", vector(g, shifts), [position])), extent)
+        x = g(
+            "Concat", g("Slice", x, cut, extent, [axis]), g("Slice", x, [0], cut, [axis]), axis=axis
+        )
+    return x
+
+
+def _one_hot(g: Graph, a: Attributes, x: Value, depth: Value) -> Any:
+    classes = g.constant(np.arange(as_list(depth)[0]), dtype_of(x))
+    return g.cast(g("Equal", g("Unsqueeze", x, [-1]), classes))
 
 
 _OPERATORS: dict[str, Converter] = {
@@ -317,6 +356,24 @@ _OPERATORS: dict[str, Converter] = {
     **dict.fromkeys(["pool2d", "pool3d"], _spatial(_pool)),
     **dict.fromkeys(["nearest_interp", "bilinear_interp"], _spatial(_resize)),
     **dict.fromkeys(["shape", "shape64"], lambda g, a, x: g.cast(g("Shape", x))),
+    "add_n": lambda g, a, xs: layers.added(g, *xs),
+    "amax": _reduce("ReduceMax"),
+    "amin": _reduce("ReduceMin"),
+    "argsort": _sort,
+    "einsum": lambda g, a, xs: g("Einsum", *xs, equation=a["equation"]),
+    "logsigmoid": lambda g, a, x: g("Neg", g("Softplus", g("Neg", x))),
+    "logsumexp": _reduce("ReduceLogSumExp"),
+    "meshgrid": _meshgrid,
+    "one_hot": _one_hot,
+    "p_norm": _norm,
+    "pad": lambda g, a, x, value: g(
+        "Pad", x, a["paddings"][::2] + a["paddings"][1::2], _scalar(g, value)
+    ),
+    "pixel_shuffle": _spatial(
+        lambda g, a, x: g("DepthToSpace", x, blocksize=a["upscale_factor"], mode="CRD")
+    ),
+    "roll": _roll,
+    "unstack": _unbind,
     "all": _reduce("ReduceMin"),
     "any": _reduce("ReduceMax"),
     "arange": lambda g, a, *bounds: g("Range", *(_scalar(g, bound) for bound in bounds)),
@@ -339,13 +396,7 @@ _OPERATORS: dict[str, Converter] = {
     "expand_as": lambda g, a, x, like: g("Expand", x, g("Shape", like)),
     "fetch": lambda g, a, x: g.output(a["name"], x),
     "flatten": _flatten,
-    "flip": lambda g, a, x: g(
-        "Slice",
-        x,
-        *([k] * len(a["axis"]) for k in (-1, dtypes.INT64_MIN)),
-        a["axis"],
-        [-1] * len(a["axis"]),
-    ),
+    "flip": lambda g, a, x: layers.flip(g, x, a["axis"]),
     "floor_divide": layers.floor_divide,
     "full": _full,
     "full_int_array": lambda g, a: g.constant(a["value"], g.result.dtype),
@@ -397,8 +448,6 @@ _OPERATORS: dict[str, Converter] = {
     "topk": lambda g, a, x, k: g(
         "TopK", x, vector(g, k), outputs=2, axis=a["axis"], largest=int(a["largest"])
     ),
-    "tril": lambda g, a, x: g("Trilu", x, g.constant(a["diagonal"], INT64), upper=0),
-    "triu": lambda g, a, x: g("Trilu", x, g.constant(a["diagonal"], INT64)),
     "unbind": _unbind,
     "unsqueeze": _unsqueeze,
 }

@@ -96,9 +96,10 @@ def _slice(g: Graph, a: Attributes, x: Value, starts: Numbers, ends: Numbers) ->
     return x
 
 
-def _set_value(
-    g: Graph, a: Attributes, x: Value, values: Value, starts: Numbers, ends: Numbers, steps: Numbers
-) -> Value:
+def _key(
+    g: Graph, a: Attributes, x: Value, starts: Numbers, ends: Numbers, steps: Numbers
+) -> tuple[tuple[Any, ...], list[Any], dict[str, Value]]:
+    """As `strew.at` has it: its form, its bounds and its indices."""
     columns = (_items(g, numbers, len(a["axes"])) for numbers in (starts, ends, steps))
     cuts = dict(
         zip((axis % rank_of(x) for axis in a["axes"]), zip(*columns, strict=True), strict=True)
@@ -106,8 +107,8 @@ def _set_value(
     form: list[Any] = []
     bounds, keys = [], {}
     for axis in range(rank_of(x) + 1):
-        form += [None] * a["none_axes"].count(axis)
-        if axis in a["decrease_axes"]:
+        form += [None] * a.get("none_axes", []).count(axis)
+        if axis in a.get("decrease_axes", ()):
             form.append(f"key{axis}")
             keys[form[-1]] = _tensor(g, cuts[axis][0])
         elif axis in cuts:
@@ -118,8 +119,42 @@ def _set_value(
             bounds += ends_
         elif axis < rank_of(x):
             form.append((False, False, 1))
-    options = tuple(form), "replace", True
-    return g.function("update", options, bounds, data=x, values=g.cast(values), **keys)
+    return tuple(form), bounds, keys
+
+
+def _set_value(g: Graph, a: Attributes, x: Value, values: Value, *cuts: Numbers) -> Value:
+    form, bounds, keys = _key(g, a, x, *cuts)
+    return g.function(
+        "update", (form, "replace", True), bounds, data=x, values=g.cast(values), **keys
+    )
+
+
+def _strided_slice(
+    g: Graph, a: Attributes, x: Value, starts: Numbers, ends: Numbers, steps: Numbers
+) -> Any:
+    if vector(g, steps).const_value is None:
+        return g("Slice", x, vector(g, starts), vector(g, ends), a["axes"], vector(g, steps))
+    form, bounds, _ = _key(g, a, x, starts, ends, steps)
+    return g.function("get", (form,), bounds, data=x)
+
+
+def _send(g: Graph, a: Attributes, x: Value, source: Value, target: Value, size: Numbers) -> Value:
+    """A size of 0 or less stands for that of `x`."""
+    asked, rows = vector(g, size), g("Shape", x, end=1)
+    if asked.const_value is None:
+        rows = g("Where", g("Greater", asked, [0]), asked, rows)
+    elif as_list(asked)[0] > 0:
+        rows = asked
+    options, count = (a["reduce_op"].lower(), 0, False), typed(g("Squeeze", rows), INT64, 0)
+    return g.function(
+        "propagate", options, [count], x=x, source=_flat(g, source), target=_flat(g, target)
+    )
+
+
+def _segment_pool(g: Graph, a: Attributes, x: Value, ids: Value) -> Value:
+    highest = g("ReduceMax", g("Concat", g.cast(ids, INT64), [-1], axis=0), keepdims=0)
+    size = typed(g("Add", highest, g.constant(1, INT64)), INT64, 0)
+    return g.function("segment_reduce", (a["pooltype"].lower(), 0), [size], values=x, ids=ids)
 
 
 def listed(g: Graph, a: Attributes) -> Value:
@@ -146,11 +181,11 @@ INDEXING: dict[str, Converter] = {
     "scatter_nd_add": lambda g, a, x, index, updates: g.function(
         "scatter_nd", (extent_of(index, -1), "sum", True), data=x, indices=index, updates=updates
     ),
+    "segment_pool": _segment_pool,
+    "send_u_recv": _send,
     "set_value": lambda g, a, x, *bounds: _set_value(g, a, x, listed(g, a), *bounds),
     "set_value_with_tensor": _set_value,
     "slice": _slice,
-    "strided_slice": lambda g, a, x, starts, ends, steps: g(
-        "Slice", x, vector(g, starts), vector(g, ends), a["axes"], vector(g, steps)
-    ),
+    "strided_slice": _strided_slice,
     "take_along_axis": plain("GatherElements", axis="axis"),
 }
