@@ -56,6 +56,7 @@ def low_thresholds(monkeypatch, fresh_plans):
     monkeypatch.setattr(sorting, "_KEYS_PER_TASK", 4)
     monkeypatch.setattr(machine, "_MIN_HUB", 4)
     monkeypatch.setattr(machine.Cpu, "piece", 4)
+    monkeypatch.setattr(machine.Cpu, "long_group", 12)
     monkeypatch.setattr(gpu, "_MAX_FOLD", 2)
     monkeypatch.setattr(gpu.Gpu, "piece", 2)
     monkeypatch.setattr(gpu_schedules, "_WIDE_ROW_BYTES", 12)

@@ -122,9 +122,14 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> Shape:
     return (position, *reversed(coords)) if shape else ()
 
 
-def fold(op: Op, initial: Expr, var: Expr, start: Expr, stop: Expr, term: Expr) -> Expr:
-    """`initial` combined, in order, with `term` for each value of `var` in [start, stop)."""
-    return node(Op.FOLD, (initial, var, start, stop, term), initial.dtype, op)
+def fold(
+    op: Op, initial: Expr, var: Expr, start: Expr, stop: Expr, term: Expr, in_lanes: bool = False
+) -> Expr:
+    """`initial` combined with `term` for each value of `var` in [start, stop).
+
+    In that order, or with `in_lanes` in a fixed order that suits vectors.
+    """
+    return node(Op.FOLD, (initial, var, start, stop, term), initial.dtype, (op, in_lanes))
 
 
 def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:

@@ -51,8 +51,7 @@ class Op(enum.IntEnum):
     EQ = enum.auto()
     NOT = enum.auto()
     # Made by schedules, never by front ends.
-    FOLD = enum.auto()  # args: (initial, variable, start, stop, term); payload: the combining Op
-    TOTAL = enum.auto()  # as a FOLD's payload: adds, in an order that suits vectors
+    FOLD = enum.auto()  # args: (initial, variable, start, stop, term); payload: (Op, in lanes)
     PARAM = enum.auto()  # a kernel's scalar argument; payload: (number, is nonnegative)
     TASK = enum.auto()  # the number of the running piece of a split loop
 

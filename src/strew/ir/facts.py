@@ -117,9 +117,9 @@ def as_folds(scatter: Scatter) -> Gather:
     kept, dtype = scatter.out.rank, scatter.out.dtype
     inner = {var: variable(-1 - k, var.extent) for k, var in enumerate(scatter.domain[kept:])}
     (accumulator,) = scatter.reduce.accumulators(dtype)
-    value, op = accumulator.lift(algebra.substitute(scatter.value, inner)), Op.TOTAL
-    for var in reversed(inner.values()):
-        value, op = algebra.fold(op, const(0, value.dtype), var, ZERO, var.extent, value), Op.ADD
+    value = accumulator.lift(algebra.substitute(scatter.value, inner))
+    for depth, var in enumerate(reversed(inner.values())):
+        value = algebra.fold(Op.ADD, const(0, value.dtype), var, ZERO, var.extent, value, not depth)
     return Gather(scatter.out, algebra.cast(value, dtype))
 
 

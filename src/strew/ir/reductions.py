@@ -13,6 +13,16 @@ _ORDERED: tuple[Kind, ...] = ("bool", "signed", "unsigned", "float")
 _WORD = 2**32
 
 
+def identity_of(combine: Op, dtype: DType) -> Expr:
+    """The value that `combine` leaves every other value unchanged with, bit for bit."""
+    if combine is Op.MUL:
+        return const(1, dtype)
+    if combine is Op.ADD:
+        return const(complex(-0.0, -0.0) if dtype.kind == "c" else -0.0, dtype)
+    low, high = dtypes.limits(dtype) if dtypes.is_exact(dtype) else (-np.inf, np.inf)
+    return const(high if combine is Op.MIN else low, dtype)
+
+
 @dataclass(frozen=True)
 class Accumulator:
     """A running result: `lift` turns a value into its type, and `combine` adds it in."""
@@ -23,13 +33,7 @@ class Accumulator:
 
     @property
     def identity(self) -> Expr:
-        """The value that `combine` leaves every other value unchanged with, bit for bit."""
-        if self.combine is Op.MUL:
-            return const(1, self.dtype)
-        if self.combine is Op.ADD:
-            return const(complex(-0.0, -0.0) if self.dtype.kind == "c" else -0.0, self.dtype)
-        low, high = dtypes.limits(self.dtype) if dtypes.is_exact(self.dtype) else (-np.inf, np.inf)
-        return const(high if self.combine is Op.MIN else low, self.dtype)
+        return identity_of(self.combine, self.dtype)
 
     def leaves_unchanged(self, constant: Expr) -> bool:
         """Whether a result that began with this constant can take it in again, to no effect."""

@@ -55,7 +55,7 @@ class _Generator:
         nest = self._nest
         for part in walk(nest.target, nest.value):
             steering = {Op.CASE: part.args[:1], Op.FOLD: part.args[2:4]}.get(part.op, ())
-            is_total = part.op is Op.FOLD and part.payload is Op.TOTAL  # it has lanes of its own
+            is_total = part.op is Op.FOLD and part.payload[1]  # it has lanes of its own
             if any(var in expr.variables for expr in ((part,) if is_total else steering)):
                 return None
         accesses = [nest.target, *find(Op.LOAD, nest.value)]

@@ -15,6 +15,7 @@ from strew.backends.cpu.assembler import Assembler
 from strew.ir import algebra, bounds, dtypes, polynomial
 from strew.ir.dtypes import BOOL, INT64
 from strew.ir.expr import Buffer, Expr, Op, Shape, find, loaded
+from strew.ir.reductions import identity_of
 
 FAULT = "fault"  # the block that reports a bad index
 # A strided read fetches the whole stretch and picks from it, if it skips no more than this.
@@ -209,7 +210,7 @@ class Emitter:
         return result.get()
 
     def _fold(self, expr: Expr, lanes: Shape) -> str:
-        if expr.payload is Op.TOTAL:
+        if expr.payload[1]:
             return self._total(expr)
         initial, var, start, stop, term = expr.args
         compute = self._math(lanes)
@@ -217,12 +218,13 @@ class Emitter:
         with self._code.count(self.value(start), self.value(stop)) as step, self.scope({var: step}):
             self.prefetch(term, var)
             addend = self._spread(term, lanes)
-            total.set(compute.apply(expr.payload, expr.dtype, total.get(), addend))
+            total.set(compute.apply(expr.payload[0], expr.dtype, total.get(), addend))
         return total.get()
 
     def _total(self, expr: Expr) -> str:
-        """Each lane sums its own terms, and then halves are added until one number is left."""
+        """Each lane takes its own terms, and then halves are combined until one number is left."""
         code, (initial, var, start, stop, term), dtype = self._code, expr.args, expr.dtype
+        op, identity = expr.payload[0], identity_of(expr.payload[0], dtype)
         result = code.variable(element_type(dtype), self.value(initial))
         position, end = code.variable("i64", self.value(start)), self.value(stop)
         with code.when(code(f"icmp slt i64 {position.get()}, {end}")), self.scope():
@@ -233,17 +235,20 @@ class Emitter:
                     self.prefetch(term, outer)
             for width in _TOTAL_LANES:
                 compute = Arithmetic(code, width)
-                sums = code.variable(compute.type(dtype), "zeroinitializer")
+                sums = code.variable(
+                    compute.type(dtype),
+                    shuffle(code, element_type(dtype), self.value(identity), 1, [0] * width),
+                )
                 with code.advance(position, end, width) as at, self.scope({var: at}, {var: width}):
                     addend = self._spread(term, (var,) * (width > 1))
-                    sums.set(compute.apply(Op.ADD, dtype, sums.get(), addend))
+                    sums.set(compute.apply(op, dtype, sums.get(), addend))
                 lanes = sums.get()
                 while width > 1:
                     halves = (range(width // 2), range(width // 2, width))
                     sides = [shuffle(code, element_type(dtype), lanes, width, [*h]) for h in halves]
                     width //= 2
-                    lanes = Arithmetic(code, width).apply(Op.ADD, dtype, *sides)
-                result.set(Arithmetic(code, 1).apply(Op.ADD, dtype, result.get(), lanes))
+                    lanes = Arithmetic(code, width).apply(op, dtype, *sides)
+                result.set(Arithmetic(code, 1).apply(op, dtype, result.get(), lanes))
         return result.get()
 
     def _offsets(self, load: Expr) -> list[int] | None:

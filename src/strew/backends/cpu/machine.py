@@ -26,6 +26,7 @@ class Cpu(Machine):
     pool: Pool
     memory: Memory = field(default_factory=Memory)
     piece = 512
+    long_group = 48
 
     def kernel(self, nest: Nest) -> Runner:
         return Kernel(nest, self.pool)

@@ -20,7 +20,7 @@ _ATOMICS = {Op.ADD: "add", Op.MIN: "min", Op.MAX: "max"}
 
 def has_lanes(nest: FlatNest) -> bool:
     """Whether the columns are those of a dense sum, which leaves the rows for all loops."""
-    return any(fold.payload is Op.TOTAL for fold in find(Op.FOLD, nest.value))
+    return any(fold.payload[1] for fold in find(Op.FOLD, nest.value))
 
 
 def source_of(nest: FlatNest, atomic: Op | None) -> str:
@@ -166,8 +166,8 @@ class _Generator:
     def _fold(self, expr: Expr) -> Value:
         """Each point takes its terms in order. A block goes on until its longest fold has ended."""
         code, math, (initial, var, start, stop, term) = self._code, self._math, expr.args
-        is_total = expr.payload is Op.TOTAL
-        op, block = (Op.ADD, "[R, C]") if is_total else (expr.payload, self._block)
+        op, is_total = expr.payload
+        block = "[R, C]" if is_total else self._block
         first = math.literal(const(0, expr.dtype)) if is_total else self._value(initial)
         running = tuple(code(f"tl.broadcast_to({part}, {block})") for part in first)
         begin, end = self._one(start), self._one(stop)

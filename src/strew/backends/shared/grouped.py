@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from strew.backends.shared.actions import Action, Release, perform
 from strew.backends.shared.grouping import Column, Form, Grouping
 from strew.backends.shared.machine import Filler, Machine
-from strew.ir import algebra, facts
+from strew.ir import algebra, facts, host
 from strew.ir.algebra import cast, floordiv
 from strew.ir.dtypes import INT64
 from strew.ir.expr import ONE, Buffer, Expr, Op, const, load, variable, variables
@@ -29,34 +29,45 @@ class Grouped:
             grouping,
             machine,
         )
-        self._lowered: dict[Form, _Lowered] = {}
+        self._lowered: dict[tuple[Form, bool], _Lowered] = {}
+        self._sizes = host.evaluator([grouping.count, rows.identity[2]])
 
     def bind(self, sizes: Env) -> list[Action]:
+        (count, groups), rows = self._sizes(sizes), self._rows
+        is_plain = rows.width is ONE and not rows.scatter.value.has(Op.CASE)
+        in_lanes = is_plain and count >= self._machine.long_group * max(groups, 1)
         if form := self._grouping.known_form(sizes):
-            return self._lower(form).bind(sizes)
+            return self._lower(form, in_lanes).bind(sizes)
         prepare = self._grouping.bind(sizes)
         bound: dict[Form, list[Action]] = {}
 
         def run(env: Env) -> None:
             form = prepare(env)
             if form not in bound:
-                bound[form] = self._lower(form).bind(env)
+                bound[form] = self._lower(form, in_lanes).bind(env)
             perform(bound[form], env)
 
         return [run]
 
-    def _lower(self, form: Form) -> "_Lowered":
-        if form not in self._lowered:
-            self._lowered[form] = _Lowered(
-                self._rows, self._epilogue, self._grouping, form, self._machine
+    def _lower(self, form: Form, in_lanes: bool) -> "_Lowered":
+        if (key := (form, in_lanes and form.is_sorted)) not in self._lowered:
+            self._lowered[key] = _Lowered(
+                self._rows, self._epilogue, self._grouping, *key, self._machine
             )
-        return self._lowered[form]
+        return self._lowered[key]
 
 
 class _Lowered:
     def __init__(
-        self, rows: Rows, epilogue: Gather | None, grouping: Grouping, form: Form, machine: Machine
+        self,
+        rows: Rows,
+        epilogue: Gather | None,
+        grouping: Grouping,
+        form: Form,
+        in_lanes: bool,
+        machine: Machine,
     ) -> None:
+        self._in_lanes = in_lanes
         self._rows, self._grouping, self._form, self._machine = rows, grouping, form, machine
         # An index that is read in order, and by every update, is best read where it lies.
         lookups = () if form.is_sorted and rows.scatter.reduce.combine else rows.lookups
@@ -120,7 +131,9 @@ class _Lowered:
                 )
                 first = total(first, product(pieces, length))
             term = accumulator.lift(self._term(rank, along, dict(enumerate(place))))
-            totals.append(algebra.fold(accumulator.combine, running, rank, first, stop, term))
+            totals.append(
+                algebra.fold(accumulator.combine, running, rank, first, stop, term, self._in_lanes)
+            )
         count = total(size, const(scatter.include_self))
         result = reduce.finish(totals, count, scatter.out.dtype)
         return result if scatter.include_self else algebra.case(is_hit, result, scatter.base)
@@ -157,7 +170,9 @@ class _Lowered:
             )
             term = load(smaller, [step, *along])
         stop = algebra.where(is_whole, total(start, const(piece)), start)
-        value = algebra.fold(accumulator.combine, accumulator.identity, step, start, stop, term)
+        value = algebra.fold(
+            accumulator.combine, accumulator.identity, step, start, stop, term, self._in_lanes
+        )
         self._partials[out] = Filler(
             Gather(out, value), self._machine, product(*rows.scatter.extents)
         )
