@@ -39,15 +39,19 @@ def is_watched(values: Iterable[Any]) -> bool:
     torch = sys.modules.get("torch")
     if torch is None:
         return False
-    if torch.compiler.is_dynamo_compiling() or is_recording(torch):
+    if torch.compiler.is_dynamo_compiling():
         return any(map(is_torch, values))
+    tensor, has_tensor = torch.Tensor, False
     for value in values:
-        if isinstance(value, torch.Tensor) and (
-            (value.requires_grad and torch.is_grad_enabled())
-            or (type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter)
-        ):
+        if (kind := type(value)) is np.ndarray:
+            continue
+        if kind is tensor or kind is torch.nn.Parameter:
+            if value.requires_grad and torch.is_grad_enabled():
+                return True
+            has_tensor = True
+        elif isinstance(value, tensor):
             return True
-    return False
+    return has_tensor and is_recording(torch)
 
 
 def is_triton_forced() -> bool:

@@ -24,7 +24,7 @@ def scatter(
         return call(lowering, options, numbers, tensors)
     if operands.is_watched([out, *tensors.values()]):
         return _recorded(lowering, options, numbers, tensors, out)
-    if operands.is_on_device(tensors["data"]):
+    if type(out) is not np.ndarray and operands.is_on_device(tensors["data"]):
         return _on_device(lowering, options, numbers, tensors, out)
     arrays: dict[str, Array] = {}
     for name, value in tensors.items():
