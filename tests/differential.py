@@ -14,7 +14,7 @@ SEEDS = 100
 
 def difference(name: str, seed: int, dtype: torch.dtype) -> str:
     args, kwargs = draw(name, seed, dtype)
-    # The package's own faults, as docs/pytorch.md lists them.
+    # The package's own faults, as docs/torch_scatter.md lists them.
     if name.endswith("csr") and not name.startswith("gather"):
         args[1][..., 0], args[1][..., -1] = 0, args[0].shape[args[1].dim() - 1]
     elif name.startswith("segment") and "out" in kwargs:

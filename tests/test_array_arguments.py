@@ -16,7 +16,7 @@ import strew
 X, IDS = np.arange(12.0).reshape(4, 3), np.array([0, 2, 2, 1])
 
 
-@pytest.mark.parametrize("name", ["arrays.md", "pytorch.md"])
+@pytest.mark.parametrize("name", ["arrays.md", "pytorch.md", "torch_scatter.md"])
 def test_the_manuals_examples(name):
     page = (Path(__file__).parents[1] / "docs" / name).read_text()
     examples = doctest.DocTestParser().get_doctest(page.replace("```", "\n"), {}, "arrays", None, 0)

@@ -76,6 +76,7 @@ PROGRAMS = {
     "dot": lambda t, i, r: (t[i] * r).sum(-1).clamp(-1, 1),
     "slices": lambda t, i, r: assigned(t, (slice(1, None, 2), slice(0, 2)), t[0, 1:3] * 2),
     "mask": lambda t, i, r: assigned(t, t > 0, 0.5) + r[i > 0].sum(),
+    "blank": lambda t, i, r: t.new_ones(2, *r.shape).cumsum(0) * t[i],
     "dropout": lambda t, i, r: torch.zeros_like(t).index_add(0, i, F.dropout(t[i], 0.5)),
     "two uses": lambda t, i, r: torch.cat([(g := t[i]).tanh(), g - r], 1),
     "pairs": lambda t, i, r: t[i, i % 3].where(i > 2, r[:, -1]) / i.shape[0],

@@ -30,9 +30,12 @@ class Selection:
     __slots__ = ("_bounds", "_form", "_tensors")
 
     def __init__(self, data: Tensor, key: Any) -> None:
+        self._bounds: tuple[int, ...] = ()
+        if type(key) is type(data) and type(key) is not tuple:  # the usual key, at the least cost
+            self._form, self._tensors = ("key0",), {"data": data, "key0": key}
+            return
         self._tensors = {"data": data}
         form: list[Any] = []
-        self._bounds: tuple[int, ...] = ()
         for position, item in enumerate(key if isinstance(key, tuple) else (key,)):
             if item is None or item is ...:
                 form.append(item and "...")
@@ -74,10 +77,9 @@ class Selection:
     def _update(
         self, reduce: str, values: Tensor, out: Tensor | None, include_self: bool
     ) -> Tensor:
-        options, tensors = (
-            (self._form, reduce, include_self),
-            {**self._tensors, "values": values},
-        )
+        options, tensors = (self._form, reduce, include_self), {**self._tensors, "values": values}
+        if out is None:
+            return call(lowerings.update, options, self._bounds, tensors)
         return scatter(lowerings.update, options, self._bounds, tensors, out)
 
 

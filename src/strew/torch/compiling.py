@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -22,16 +21,24 @@ def backend(module: GraphModule, example_inputs: list[Any], **_: Any) -> Callabl
     """`mode=` and `options=` are Inductor's, and change nothing here."""
 
     def for_inference(graph: GraphModule, _: Any) -> Any:
-        return make_boxed_func(fused(write_in_place(_without_copies(graph)), plans.memory))
+        return _boxed(fused(write_in_place(_without_copies(graph)), plans.memory))
 
     compiler = aot_autograd(
         inference_compiler=for_inference,
         # Training is short of memory, so what a region frees must be there for PyTorch.
-        fw_compiler=lambda graph, _: make_boxed_func(fused(graph, Memory(recycles=False))),
+        fw_compiler=lambda graph, _: _boxed(fused(graph, Memory(recycles=False))),
         partition_fn=_partition,
         decompositions={torch.ops.aten.index_select.default: _as_subscript},
     )
     return compiler(module, example_inputs)
+
+
+def _boxed(module: GraphModule) -> Callable[[list[Any]], Any]:
+    def run(inputs: list[Any]) -> Any:
+        return module.forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
 
 
 def _as_subscript(self: torch.Tensor, dim: int, index: torch.Tensor) -> Any:

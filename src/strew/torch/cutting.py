@@ -6,19 +6,24 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import _BoxedCodeGen
 
 from strew.backends.cpu.memory import Memory
 from strew.frontends.aten import dense
-from strew.torch.nodes import Role, device_of, is_own, name_of, role_of, value_of
+from strew.torch.nodes import Role, device_of, is_own, memory_order, name_of, role_of, value_of
 from strew.torch.regions import Region
 
 
 def fused(module: GraphModule, memory: Memory) -> GraphModule:
-    """An aten graph with each region of indexing as one call."""
+    """An aten graph with each region of indexing as one call.
+
+    It takes a list of its inputs and empties it, so that each is freed after its last use.
+    """
     graph = _Cutter(module.graph, memory).graph
     graph.eliminate_dead_code(
         lambda node: node.op != "call_function" or not node.meta.get("is_pure")
     )
+    graph.set_codegen(_BoxedCodeGen())
     return GraphModule(module, graph)
 
 
@@ -70,9 +75,9 @@ class _Cutter:
         if name_of(node) in dense.FILLS and self._reads(node) != node.all_input_nodes:
             args: Any = torch.fx.map_arg(node.args, self._done.get)
             number = dense.FILLS[name_of(node)].value(args)
-            sizes, strides = ([self._size(n) for n in ns] for ns in (value.shape, value.stride()))
+            sizes, order = list(map(self._size, value.shape)), memory_order(value)
             blank = self._pure(
-                torch.empty_strided, sizes, strides, dtype=value.dtype, device=value.device
+                torch.empty_permuted, sizes, order, dtype=value.dtype, device=value.device
             )
             self._done[node] = self._pure(torch.ops.aten.fill_.Scalar, blank, number)
         else:
