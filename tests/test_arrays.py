@@ -43,7 +43,8 @@ def updated(data, key, values, reduce):
         for place, value in np.broadcast(places, values):
             result.flat[place] = value
     else:
-        UFUNCS[reduce].at(result, key, values)
+        # On a vector, `ufunc.at` misreads values that it must broadcast.
+        UFUNCS[reduce].at(result, key, np.broadcast_to(values, np.shape(data[key])).copy())
     return result
 
 

@@ -25,6 +25,7 @@ from helpers import (
 
 import strew
 from strew.backends.cpu import jit
+from strew.backends.cpu.memory import Memory
 from strew.runtime import ort, plan
 
 RNG = np.random.default_rng(0)
@@ -89,10 +90,9 @@ def test_a_buffer_filled_level_by_level_is_allocated_once(monkeypatch):
         f"b0 = ConstantOfShape(size) {writes}", feed, ["b4"], {"size": [12, 8, 7, 7]}, static=static
     )
     shapes = []
-    memory = type(plan.Compiler(1).machine.memory)
-    empty = memory.empty
+    empty = Memory.empty
     monkeypatch.setattr(
-        memory, "empty", lambda self, shape, t: shapes.append(shape) or empty(self, shape, t)
+        Memory, "empty", lambda self, shape, t: shapes.append(shape) or empty(self, shape, t)
     )
     assert_matches_ort(model, feed)
     assert shapes == [(12, 8, 7, 7)]
