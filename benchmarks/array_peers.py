@@ -185,7 +185,8 @@ def csr_peers(job: Job) -> Peers:
     """A sparse matrix that is built beforehand, with repeated edges kept apart."""
     order = np.argsort(job.ids, kind="stable")
     offsets = np.searchsorted(job.ids[order], np.arange(job.size + 1)).astype("i")
-    parts, shape = (offsets, job.source[order].astype("i"), job.weight[order]), (job.size, job.size)
+    parts = (offsets, job.source[order].astype("i"), job.weight[order])
+    shape = (job.size, job.size)
     matrix, x = scipy.sparse.csr_array(parts[::-1], shape), as_tensor(job.values)
     tensor = torch.sparse_csr_tensor(*map(as_tensor, parts), shape)
     yield "SciPy CSR", lambda: matrix @ job.values

@@ -77,7 +77,8 @@ def job_for(cell: Cell) -> Job:
     values = (values * (100 if cell.dtype == "int64" else 1)).astype(cell.dtype)
     job = Job(cell.job, values, ids, size, cell.pattern in ("sorted", "equal"))
     if cell.job in ("propagate", "prepared"):
-        job.source, job.weight = rng.integers(size, size=cell.count), rng.random(cell.count, "f")
+        job.source = rng.integers(size, size=cell.count)
+        job.weight = rng.random(cell.count, "f")
     job.ids = ids[:, None] if cell.job == "gather_nd" else ids
     return job
 
@@ -142,10 +143,8 @@ def summarize(leads: dict[Cell, float]) -> None:
     rows = []
     for name, cells in groups.items():
         if large := [cell for cell in cells if cell.width * cell.count >= 10_000]:
-            mean, worst = (
-                statistics.geometric_mean(map(leads.get, cells)),
-                min(large, key=leads.get),
-            )
+            mean = statistics.geometric_mean(map(leads.get, cells))
+            worst = min(large, key=leads.get)
             slow = sum(leads[cell] < 0.9 for cell in large)
             rows.append(
                 [name, str(len(cells)), f"{mean:.2f}x", str(slow), f"{leads[worst]:.2f}x, {worst}"]

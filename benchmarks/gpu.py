@@ -48,11 +48,9 @@ def contenders(job, count, width, pattern, compiled):
         ids = torch.randperm(size)[(size ** torch.rand(count)).long().clamp(max=size) - 1]
     ids = ids.sort().values if pattern == "sorted" else ids
     if job == "propagate":
-        x, source, weight = (
-            torch.rand(size, width),
-            torch.randint(size, (count,)),
-            torch.rand(count),
-        )
+        x = torch.rand(size, width)
+        source = torch.randint(size, (count,))
+        weight = torch.rand(count)
         function, args = propagated, (x, source, weight, ids, size)
         matrix = torch.sparse_coo_tensor(
             torch.stack([ids, source]), weight, (size, size)

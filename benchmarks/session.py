@@ -59,7 +59,8 @@ def peers(path: Path, feed: Feed) -> Contenders:
     torch.compiler.reset()
     settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    module, tensors = graph_networks.load(path), list(map(torch.from_numpy, feed.values()))
+    module = graph_networks.load(path)
+    tensors = list(map(torch.from_numpy, feed.values()))
     compiled = torch.compile(module)
     return {
         "OpenVINO": lambda: list(

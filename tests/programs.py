@@ -12,7 +12,11 @@ END = 2**63 - 1
 
 class Graph:
     def __init__(self, draw):
-        self.draw, self.lines, self.feed, self.constants, self.static = draw, [], {}, {}, {}
+        self.draw = draw
+        self.lines = []
+        self.feed = {}
+        self.constants = {}
+        self.static = {}
         self.rng = np.random.default_rng(draw(st.integers(0, 2**16)))
         self.shapes = {}  # of the float tensors
 

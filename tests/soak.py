@@ -17,7 +17,9 @@ SESSION = strew.Session(Path(__file__).with_name("models") / "sage.dynamo.onnx")
 
 def one_call(seed: int) -> bytes:
     rng = np.random.default_rng(seed)
-    size, count, width = rng.integers(2, 900), rng.integers(1, 9000), rng.choice([1, 3, 16, 40, 64])
+    size = rng.integers(2, 900)
+    count = rng.integers(1, 9000)
+    width = rng.choice([1, 3, 16, 40, 64])
     ids, x = rng.integers(size, size=(2, count)), rng.random((size, 64), "f")
     table = torch.from_numpy(x[:, :width]) if seed % 2 else x[:, :width]
     calls = [

@@ -34,7 +34,8 @@ def test_the_kind_that_goes_in_comes_out():
 
 def test_views_and_maps_are_not_copied(tmp_path):
     np.save(tmp_path / "rows.npy", np.ones((100_000, 8)))
-    mapped, ids = np.load(tmp_path / "rows.npy", mmap_mode="r"), np.broadcast_to(1, 50_000)
+    mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    ids = np.broadcast_to(1, 50_000)
     for values in (mapped[::2], mapped[50_000:, ::-1], torch.ones(8, 50_000).T):
         strew.segment_reduce(values, ids)
         tracemalloc.start()

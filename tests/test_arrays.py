@@ -51,7 +51,8 @@ def updated(data, key, values, reduce):
 def random_key(rng, shape):
     key, axis, common = [], 0, tuple(rng.integers(0, 4, rng.integers(0, 3)))
     while axis < len(shape) and rng.random() < 0.85:
-        extent, kind = shape[axis], rng.choice(["slice", "int", "array", "mask", "new", "..."])
+        extent = shape[axis]
+        kind = rng.choice(["slice", "int", "array", "mask", "new", "..."])
         if kind == "new":
             key.append(None if rng.random() < 0.8 else True)
         elif kind == "..." and not any(item is ... for item in key):
@@ -127,13 +128,12 @@ def test_elements_agree_with_pytorch(rng, shape, reduce, include_self):
 @few
 @given(seeds, arrays.array_shapes(max_dims=4, max_side=4), st.sampled_from(list(METHODS)))
 def test_tuples_and_take_agree_with_numpy(rng, shape, reduce):
-    data, length = laid_out(rng, small_numbers(rng, shape, TYPES[2])), rng.integers(len(shape)) + 1
+    data = laid_out(rng, small_numbers(rng, shape, TYPES[2]))
+    length = rng.integers(len(shape)) + 1
     count = tuple(rng.integers(0, 5, rng.integers(3)))
     key = tuple(rng.integers(-n, n, count) for n in shape[:length])
-    indices, updates = (
-        laid_out(rng, np.stack(key, -1)),
-        small_numbers(rng, count + shape[length:], data.dtype),
-    )
+    indices = laid_out(rng, np.stack(key, -1))
+    updates = small_numbers(rng, count + shape[length:], data.dtype)
     assert_same(strew.gather_nd(data, indices), data[key])
     assert_same(
         strew.scatter_nd(data, indices, updates, reduce), updated(data, key, updates, reduce)
@@ -184,11 +184,9 @@ row_shapes = st.sampled_from([(), (), (1,), (3,), (16,), (2, 5), (0,)])
 @pytest.mark.usefixtures("low_thresholds")
 @given(seeds, row_shapes, st.sampled_from([*SEGMENT_REDUCTIONS, "softmax"]))
 def test_segments_agree_with_numpy(rng, row, reduce):
-    count, size, axis = (
-        rng.choice([0, 1, 7, 90]),
-        int(rng.choice([1, 4, 30])),
-        int(rng.integers(len(row) + 1)),
-    )
+    count = rng.choice([0, 1, 7, 90])
+    size = int(rng.choice([1, 4, 30]))
+    axis = int(rng.integers(len(row) + 1))
     values = rng.choice(np.float32([-1, 0.5, 1, 2]), (*row[:axis], count, *row[axis:]))
     odd = rng.random(values.shape) < rng.choice([0, 0.1])
     values[odd] = rng.choice([np.nan, np.inf, -np.inf], odd.sum())
@@ -208,8 +206,11 @@ def test_segments_agree_with_numpy(rng, row, reduce):
 @few
 @given(seeds, row_shapes, st.sampled_from(["sum", "mean", "max", "replace"]))
 def test_propagate_agrees_with_numpy(rng, row, reduce):
-    count, nodes, size = rng.choice([0, 1, 7, 90]), rng.choice([1, 9]), int(rng.choice([1, 4, 30]))
-    x, source = small_numbers(rng, (nodes, *row), TYPES[0]), rng.integers(-nodes, nodes, count)
+    count = rng.choice([0, 1, 7, 90])
+    nodes = rng.choice([1, 9])
+    size = int(rng.choice([1, 4, 30]))
+    x = small_numbers(rng, (nodes, *row), TYPES[0])
+    source = rng.integers(-nodes, nodes, count)
     weight = small_numbers(rng, (count, *row)[: rng.integers(1, 3)], TYPES[0])
     messages = (x[source].T * weight.T).T
     ids, segments = random_segments(rng, count, size)
@@ -229,7 +230,8 @@ def test_propagate_agrees_with_numpy(rng, row, reduce):
 @pytest.mark.parametrize("pattern", ["uniform", "hubs", "sorted", "equal"])
 def test_the_bits_do_not_depend_on_the_threads(width, pattern):
     rng, count, size = np.random.default_rng(0), 600_000 // width, 3000
-    values, ids = rng.standard_normal((count, width), "f"), rng.integers(size, size=count)
+    values = rng.standard_normal((count, width), "f")
+    ids = rng.integers(size, size=count)
     ids = {"hubs": rng.zipf(1.5, count) % size, "sorted": np.sort(ids), "equal": ids * 0}.get(
         pattern, ids
     )
@@ -252,7 +254,8 @@ def test_the_bits_do_not_depend_on_the_threads(width, pattern):
 
 @pytest.mark.parametrize("dtype", [np.dtype("float16"), BFLOAT16], ids=str)
 def test_short_floats_round_once(dtype):
-    values, ids = as_tensor(np.ones((4096, 2), dtype)), torch.zeros(4096, dtype=torch.int32)
+    values = as_tensor(np.ones((4096, 2), dtype))
+    ids = torch.zeros(4096, dtype=torch.int32)
     assert strew.segment_reduce(values, ids).tolist() == [[4096, 4096]]
     assert strew.propagate(values, ids, ids, 1, weight=0.5).tolist() == [[2048, 2048]]
     shares = strew.segment_softmax(values, ids)

@@ -165,7 +165,9 @@ def cached(key):
 )
 def test_a_cache_is_written_in_place(step, is_in_place, monkeypatch):
     torch.compiler.reset()
-    i, new, caches = torch.tensor([3, 1]), torch.randn(4, 2), torch.randn(4, 6).repeat(2, 1, 1)
+    i = torch.tensor([3, 1])
+    new = torch.randn(4, 2)
+    caches = torch.randn(4, 6).repeat(2, 1, 1)
     expected, calls, written = step(caches[0], i, new), [], mutation._written
     monkeypatch.setattr(mutation, "_written", lambda *a, **k: calls.append(a) or written(*a, **k))
     torch.testing.assert_close(torch.compile(step, backend="strew")(caches[1], i, new), expected)

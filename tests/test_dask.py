@@ -25,11 +25,9 @@ def chunked(rng, array):
 
 
 def random_case(rng, dtype="float32"):
-    count, size, row = (
-        rng.choice([0, 1, 70]),
-        int(rng.choice([1, 5, 130])),
-        [(), (3,), (2, 2)][rng.integers(3)],
-    )
+    count = rng.choice([0, 1, 70])
+    size = int(rng.choice([1, 5, 130]))
+    row = [(), (3,), (2, 2)][rng.integers(3)]
     axis = int(rng.integers(len(row) + 1))
     values = small_numbers(rng, (*row[:axis], count, *row[axis:]), np.dtype(dtype))
     return values, rng.integers(-size, size, count), size, axis
@@ -68,7 +66,8 @@ def test_softmax(rng, has_offsets):
 def test_propagate(rng, reduce):
     x, _, size, axis = random_case(rng)
     count = 40 * bool(x.shape[axis])
-    source, target = rng.integers(max(x.shape[axis], 1), size=count), rng.integers(size, size=count)
+    source = rng.integers(max(x.shape[axis], 1), size=count)
+    target = rng.integers(size, size=count)
     weight = small_numbers(rng, (count, *x.shape[axis + 1 :])[: rng.integers(3)], x.dtype)
     arrays = [chunked(rng, x), source, chunked(rng, target), size, chunked(rng, weight)]
     expected = strew.propagate(x, source, target, size, weight, reduce, axis=axis)

@@ -14,11 +14,9 @@ from click.testing import CliRunner
 from strew.commands.main import main
 
 NAMES = ["x[0]/in", "ids 'é'", 'rows "q"']
-TABLE, IDS, ROWS = (
-    np.arange(600, dtype="f").reshape(3, 200),
-    np.array([[2], [0], [2]]),
-    np.ones((3, 200), "f"),
-)
+TABLE = np.arange(600, dtype="f").reshape(3, 200)
+IDS = np.array([[2], [0], [2]])
+ROWS = np.ones((3, 200), "f")
 EXPECTED = 2 * TABLE + np.float32([[1], [0], [2]])
 
 

@@ -39,11 +39,9 @@ def test_recorded_results(record):
 @pytest.mark.parametrize("name", ["scatter_overwrite", "scatter_sum"])
 def test_another_size_on_several_threads(name):
     rng, path = np.random.default_rng(0), RECORDED / "paddle" / name
-    table, ids, rows = (
-        np.ones((900, 4), "f"),
-        rng.integers(800, size=90_000),
-        rng.random((90_000, 4), "f"),
-    )
+    table = np.ones((900, 4), "f")
+    ids = rng.integers(800, size=90_000)
+    rows = rng.random((90_000, 4), "f")
     expected = table.copy()
     expected[ids] = rows * (name == "scatter_overwrite")
     np.add.at(expected, ids, rows * (name == "scatter_sum"))

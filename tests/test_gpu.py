@@ -171,10 +171,8 @@ def test_a_bad_index_raises_and_changes_nothing(forced, reduce, bad):
 
 def test_a_prepared_graph_does_not_wait_for_the_host(forced, monkeypatch):
     torch.manual_seed(0)
-    x, (source, target) = (
-        torch.randn(40, 3, device=DEVICE),
-        torch.randint(40, (2, 900), device=DEVICE),
-    )
+    x = torch.randn(40, 3, device=DEVICE)
+    (source, target) = torch.randint(40, (2, 900), device=DEVICE)
     target[::2] = 7
     graph, leaf = strew.prepare(target, 40, source=source), x.clone().requires_grad_()
     strew.propagate(leaf, graph)  # sorts by source, once
@@ -195,10 +193,8 @@ def test_a_prepared_graph_does_not_wait_for_the_host(forced, monkeypatch):
 def test_the_same_bits_on_every_run(forced, width):
     torch.manual_seed(0)
     count = 3000 if DEVICE.type == "cpu" else 3_000_000
-    values, ids = (
-        torch.randn(count, width, device=DEVICE),
-        torch.randint(90, (count,), device=DEVICE),
-    )
+    values = torch.randn(count, width, device=DEVICE)
+    ids = torch.randint(90, (count,), device=DEVICE)
     ids[::3] = 5
     first, *others = (strew.segment_reduce(values, ids) for _ in range(3))
     assert all(torch.equal(first, other) for other in others)
@@ -207,10 +203,8 @@ def test_the_same_bits_on_every_run(forced, width):
 
 
 def each_kind_of_kernel():
-    ids, flags = (
-        torch.arange(600, device=DEVICE) % 7 // 6,
-        torch.ones(5, dtype=torch.bool, device=DEVICE),
-    )
+    ids = torch.arange(600, device=DEVICE) % 7 // 6
+    flags = torch.ones(5, dtype=torch.bool, device=DEVICE)
     for dtype, reductions in {
         torch.float32: ["replace", "mean", "max", "argmin", "logsumexp"],
         torch.float64: ["logsumexp"],

@@ -105,7 +105,8 @@ def test_complex_gradients(name):
 @pytest.mark.parametrize("width", [1, 7, 64, 100])
 def test_large_gradients_match_eager(width):
     torch.manual_seed(0)
-    x, w = torch.randn(3000, width, requires_grad=True), torch.randn(40_000, requires_grad=True)
+    x = torch.randn(3000, width, requires_grad=True)
+    w = torch.randn(40_000, requires_grad=True)
     source, target = torch.randint(3000, (2, 40_000))
     expected = torch.zeros_like(x).index_add(0, target, x[source] * w[:, None])
     slope = torch.randn_like(x)

@@ -53,7 +53,8 @@ def scatters(counts):
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino", "no-scatter"])
 @pytest.mark.parametrize("path", sorted(MODELS.rglob("*.onnx")), ids=lambda path: path.stem)
 def test_sample_model(path, target):
-    original, result = onnx.load(path), strew.optimize(path, target=target, verify=False)
+    original = onnx.load(path)
+    result = strew.optimize(path, target=target, verify=False)
     model = result.model
     onnx.checker.check_model(model, full_check=True)
     for part in ("input", "output"):
@@ -96,7 +97,8 @@ ALL_ROWS = "s = Shape(x)  n = Gather(s, c0)  r = Range(c0, n, c1) "
 )
 def test_writing_everything(index, reduction, operators):
     body = f'{ALL_ROWS} {index}  y = ScatterND<reduction = "{reduction}">(x, i, u)'
-    feed, listed = {"x": floats(4, 3), "u": floats(4, 3)}, {"listed": np.arange(4)[:, None]}
+    feed = {"x": floats(4, 3), "u": floats(4, 3)}
+    listed = {"listed": np.arange(4)[:, None]}
     assert optimized(body, feed, constants=listed, static=True).keys() == operators
     assert not scatters(optimized(body, feed, constants=listed))
 
@@ -110,7 +112,8 @@ def test_writing_everything_transposed():
 
 
 def test_writing_nothing():
-    feed, empty = {"x": floats(4, 3), "u": floats(0, 3)}, {"i": np.zeros((0, 1), np.int64)}
+    feed = {"x": floats(4, 3), "u": floats(0, 3)}
+    empty = {"i": np.zeros((0, 1), np.int64)}
     assert optimized("y = ScatterND(x, i, u)", feed, constants=empty) == {"Identity": 1}
 
 

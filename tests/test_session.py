@@ -250,7 +250,9 @@ def test_many_threads_at_once():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_after_a_fork_while_another_thread_runs():
-    sessions, feed, stop = [strew.Session(SAGE, 2)], model_feed(SAGE, "medium"), threading.Event()
+    sessions = [strew.Session(SAGE, 2)]
+    feed = model_feed(SAGE, "medium")
+    stop = threading.Event()
     (expected,) = sessions[0].run(None, feed)
 
     def keep_running():

@@ -104,7 +104,8 @@ def test_extremes_that_the_package_gets_wrong(dtype):
 )
 def test_second_gradients(name):
     torch.manual_seed(0)
-    src, index = torch.randn(7, 2).double().requires_grad_(), torch.tensor([0, 2, 0, 2, 2, 3, 3])
+    src = torch.randn(7, 2).double().requires_grad_()
+    index = torch.tensor([0, 2, 0, 2, 2, 3, 3])
     assert torch.autograd.gradgradcheck(lambda s: getattr(ts, name)(s, index, 0), src)
 
 

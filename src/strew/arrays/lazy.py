@@ -81,7 +81,8 @@ def _weight(weight: Any, messages: Lazy, axis: int, dtype: dtypes.DType) -> Lazy
     """Its axes are the edges' and the first ones after that."""
     if not hasattr(weight, "dtype"):
         weight = operands.converted(weight, "weight", [np.empty(0, dtype)])
-    weight, own = _lazy(weight, "weight"), (messages.shape[0], *messages.shape[axis + 1 :])
+    weight = _lazy(weight, "weight")
+    own = (messages.shape[0], *messages.shape[axis + 1 :])
     check_conversion(weight.dtype, dtype, "weight")
     if weight.ndim > len(own) or any(
         n not in (1, m) for n, m in zip(weight.shape, own, strict=False)

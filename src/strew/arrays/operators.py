@@ -60,10 +60,8 @@ def _recipe(function: str, options: tuple[Any, ...], names: tuple[str, ...]) -> 
 def _as_tensor(value: Any, name: str, first: torch.Tensor, assigns: bool) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    is_traced, dtype = (
-        torch.compiler.is_dynamo_compiling(),
-        first.dtype if name in operands.VALUES else None,
-    )
+    is_traced = torch.compiler.is_dynamo_compiling()
+    dtype = first.dtype if name in operands.VALUES else None
     if isinstance(value, torch.SymInt | torch.SymFloat) or (
         is_traced and type(value) in (int, float)
     ):

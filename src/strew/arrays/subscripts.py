@@ -77,7 +77,8 @@ class Selection:
     def _update(
         self, reduce: str, values: Tensor, out: Tensor | None, include_self: bool
     ) -> Tensor:
-        options, tensors = (self._form, reduce, include_self), {**self._tensors, "values": values}
+        options = (self._form, reduce, include_self)
+        tensors = {**self._tensors, "values": values}
         if out is None:
             return call(lowerings.update, options, self._bounds, tensors)
         return scatter(lowerings.update, options, self._bounds, tensors, out)

@@ -60,7 +60,8 @@ def compare(model: ModelSource, session: Session, feed: Mapping[str, Any]) -> No
         task = bar.add_task("Checking", total=None)
         bar.refresh()
         try:
-            reference, stock = ort.reference(model), ort.reference(model, session.threads)
+            reference = ort.reference(model)
+            stock = ort.reference(model, session.threads)
             expected = reference.run(feed)
         except StrewError as error:
             display.say(f"Nothing to compare with: {error}", "yellow")

@@ -58,7 +58,8 @@ def cast(value: Expr, dtype: DType) -> Expr:
         and dtypes.is_exact(value.dtype)
         and dtypes.is_exact(value.args[0].dtype)
     ):
-        (low, high), (least, most) = bounds.interval(value.args[0]), dtypes.limits(value.dtype)
+        (low, high) = bounds.interval(value.args[0])
+        (least, most) = dtypes.limits(value.dtype)
         if least <= low and high <= most and dtypes.is_exact(dtype):
             return cast(value.args[0], dtype)
     return node(Op.CAST, (value,), dtype)

@@ -144,7 +144,8 @@ def _scatter(statement: Scatter, env: Env) -> Array:
     places = np.ravel_multi_index(coords, out.shape) if coords else np.zeros(values.size, INT64)
     if statement.include_self:
         touched = np.unique(places)
-        places, values = np.concatenate([touched, places]), np.concatenate([flat[touched], values])
+        places = np.concatenate([touched, places])
+        values = np.concatenate([flat[touched], values])
     touched, first, groups, counts = np.unique(
         places, return_index=True, return_inverse=True, return_counts=True
     )

@@ -70,7 +70,9 @@ class Program:
     def emptied(self) -> "Program":
         """A program with the same interface and constants, for a pass to fill."""
         fresh = Program(self.is_for_graph)
-        fresh.inputs, fresh.outputs, fresh.constants = self.inputs, self.outputs, self.constants
+        fresh.inputs = self.inputs
+        fresh.outputs = self.outputs
+        fresh.constants = self.constants
         fresh._opened, fresh._serials = self._opened, self._serials
         fresh.has_long_axes = self.has_long_axes
         return fresh

@@ -157,7 +157,8 @@ class Segments:
         out = self._compose.read(Read(self._full, cast(result, value.dtype)))
 
         def slope(gradient: Buffer) -> Expr:
-            own, share = _widened(element(gradient)), algebra.apply(Op.EXP, _widened(element(out)))
+            own = _widened(element(gradient))
+            share = algebra.apply(Op.EXP, _widened(element(out)))
             spread = algebra.mul(share, self.own(self.reduce(own, SUM)))
             return cast(algebra.sub(own, spread), value.dtype)
 
@@ -172,7 +173,8 @@ class Segments:
 
         _widened(value)  # refuses integers
         shifts = self._compose.map(finite, self.extreme(value, MAX))
-        power, zero = self._power(value, shifts), const(0, dtypes.computing(value.dtype))
+        power = self._power(value, shifts)
+        zero = const(0, dtypes.computing(value.dtype))
         sums = self.reduce(power, SUM)
         if const(1 + eps, zero.dtype) is const(1, zero.dtype):
             return shifts, sums

@@ -85,7 +85,8 @@ def _axes_taken(item: Subscript) -> int:
 
 
 def _spelled_out(key: Sequence[Subscript], rank: int) -> list[Slice | Buffer | None]:
-    taken, gaps = sum(map(_axes_taken, key)), [k for k, item in enumerate(key) if item is ...]
+    taken = sum(map(_axes_taken, key))
+    gaps = [k for k, item in enumerate(key) if item is ...]
     if taken > rank:
         raise BadIndexError(f"the index takes {taken} axes, but the data has {rank}")
     if len(gaps) > 1:

@@ -94,7 +94,8 @@ def verify(
         raise MismatchError(
             f"{original.name} has outputs {names}, but {other.name} has {other_names}"
         )
-    expect, compute = _Judge(original, model, True), _Judge(other, other_model, not must_run_in_ort)
+    expect = _Judge(original, model, True)
+    compute = _Judge(other, other_model, not must_run_in_ort)
     given = None if inputs is None else interface.accept_all(interface.inputs_of(model), inputs)
     trials, least = _Trials(model, expect, given), comparison.least_tolerance(model)
     for feed, expected in trials:

@@ -21,10 +21,14 @@ def forward_reads(program: Program) -> Program:
             scatter, box = writes[read.payload]
             pairs = list(zip(box.spans, read.args, strict=True))
             if any(boxes.misses(span, coord) for span, coord in pairs):
-                source, domain, coords = scatter.base, variables(scatter.out.shape), list(read.args)
+                source = scatter.base
+                domain = variables(scatter.out.shape)
+                coords = list(read.args)
             else:
                 places = (boxes.place_in(span, coord) for span, coord in pairs)
-                source, domain, coords = box.value, box.domain, [p for p in places if p is not None]
+                source = box.value
+                domain = box.domain
+                coords = [p for p in places if p is not None]
                 # Reading the value directly would skip the write's checks of its shape.
                 if len(coords) < len(pairs) or not is_view(source) or scatter.requires:
                     break

@@ -58,7 +58,8 @@ def _add_transposed(program: Program, scatter: Scatter, axes: tuple[int, ...]) -
     out = program.buffer(old.name, old.dtype, (old.shape[axis] for axis in axes))
     before = variables(old.shape)
     renamed = {before[axis]: var for axis, var in zip(axes, variables(out.shape), strict=True)}
-    base, coords = algebra.substitute(scatter.base, renamed), tuple(scatter.coords[a] for a in axes)
+    base = algebra.substitute(scatter.base, renamed)
+    coords = tuple(scatter.coords[a] for a in axes)
     program.add(replace(scatter, out=out, base=base, coords=coords))
     view = redefined(scatter, movement.transpose(out, _inverse(axes)).value)
     program.add(replace(view, operands=(out,), origin=None, requires=()))

@@ -33,10 +33,8 @@ def _merged(outer: Scatter, program: Program) -> Scatter:
         return outer
     replaced = dict(zip(variables(outer.out.shape), outer.coords, strict=True))
     started_from = dict(zip(variables(inner.out.shape), outer.value.args, strict=True))
-    before, after = (
-        algebra.substitute(outer.base, replaced),
-        algebra.substitute(inner.base, started_from),
-    )
+    before = algebra.substitute(outer.base, replaced)
+    after = algebra.substitute(inner.base, started_from)
     if program.expand(before) is not program.expand(after):
         return outer
     through = algebra.Rewriter(

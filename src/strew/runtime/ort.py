@@ -71,7 +71,8 @@ def share_processors(settings: onnxruntime.SessionOptions) -> None:
 
 @functools.cache
 def _register_shared_arena() -> None:
-    kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    kind = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemType.DEFAULT
     with contextlib.suppress(*ERRORS):  # the program has registered one already, which serves
         onnxruntime.create_and_register_allocator(
             onnxruntime.OrtMemoryInfo("Cpu", kind, 0, memory), None

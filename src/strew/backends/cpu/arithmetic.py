@@ -102,7 +102,8 @@ class Arithmetic:
             return self.cast(self._widen(value, source), FLOAT32, target)
         if dtypes.is_half(target):
             return self._narrow(self.cast(value, source, FLOAT32), target)
-        from_float, signed = dtypes.kind(source) == "float", dtypes.kind(source) == "signed"
+        from_float = dtypes.kind(source) == "float"
+        signed = dtypes.kind(source) == "signed"
         if target == BOOL:
             return self.binary("fcmp une" if from_float else "icmp ne", source, value, 0)
         if dtypes.kind(target) == "complex":  # the real part is the low half

@@ -27,7 +27,9 @@ class _Copies:
         only_grows: bool = False,
     ) -> None:
         """`only_grows` says that each update is the maximum so far, and so can be stored."""
-        self.scatter, self._accumulator, self._only_grows = scatter, accumulator, only_grows
+        self.scatter = scatter
+        self._accumulator = accumulator
+        self._only_grows = only_grows
         self.buffer = Buffer("copies", accumulator.dtype, [chunks, *scatter.out.shape])
         chunk, *place = variables(self.buffer.shape)
         initial = accumulator.identity

@@ -74,7 +74,8 @@ class Emitter:
     def store(self, target: Expr, value: Expr) -> None:
         """Write a value to where the load `target` would read. The lanes are adjacent there."""
         lanes = self._lanes(target)
-        text, stored = self._spread(value, lanes), self._stored_type(target, self._width(lanes))
+        text = self._spread(value, lanes)
+        stored = self._stored_type(target, self._width(lanes))
         if target.dtype == BOOL:
             text = self._code(f"zext {self._math(lanes).type(BOOL)} {text} to {stored}")
         address = self._first_address(target)
@@ -223,7 +224,9 @@ class Emitter:
 
     def _total(self, expr: Expr) -> str:
         """Each lane takes its own terms, and then halves are combined until one number is left."""
-        code, (initial, var, start, stop, term), dtype = self._code, expr.args, expr.dtype
+        code = self._code
+        (initial, var, start, stop, term) = expr.args
+        dtype = expr.dtype
         op, identity = expr.payload[0], identity_of(expr.payload[0], dtype)
         result = code.variable(element_type(dtype), self.value(initial))
         position, end = code.variable("i64", self.value(start)), self.value(stop)
@@ -271,7 +274,9 @@ class Emitter:
             return self._address(load, self.value(load.args[0]))
 
     def _load(self, load: Expr, lanes: Shape) -> str:
-        code, width, element = self._code, self._width(lanes), self._stored_type(load, 1)
+        code = self._code
+        width = self._width(lanes)
+        element = self._stored_type(load, 1)
         # Only the output changes while a kernel runs.
         suffix = "align 1" if load.payload in self._written else "align 1, !invariant.load !{}"
         offsets = self._offsets(load)

@@ -93,7 +93,8 @@ class _Piece:
         return strides + widths
 
     def _compile(self, fixed: Fixed, prefetches: bool) -> jit.Compiled:
-        flat, known = self._flat, algebra.Rewriter({param: const(n) for param, n in fixed})
+        flat = self._flat
+        known = algebra.Rewriter({param: const(n) for param, n in fixed})
         flat = flat.over(tuple(map(known, flat.domain)), tuple(map(known, flat.expressions)))
         compiled = compile_nest(replace(flat, grain=known(flat.grain), prefetches=prefetches))
         self._variants[fixed, prefetches] = compiled

@@ -57,7 +57,8 @@ class CpuScatter(ScatterRunner):
         repeats = points // size
         large = repeats // _UPDATES_PER_LARGE_COPY
         large = min(_MAX_LARGE_CHUNKS, 2 * steps // TINY, large + (large == 1))
-        is_wide, is_serial = row_bytes >= _LINE_BYTES, not direct.has_parallel_loop(scatter)
+        is_wide = row_bytes >= _LINE_BYTES
+        is_serial = not direct.has_parallel_loop(scatter)
         if scatter.reduce.combine is None:
             chunks = min(large, 2 * updates // TINY)
             is_worthwhile = is_dense and (is_wide or (chunks > 1 and is_serial))

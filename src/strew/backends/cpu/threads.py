@@ -171,10 +171,8 @@ _new_function = _python_function(
 @functools.cache
 def _launcher() -> int:
     """The address of a PyMethodDef: name, code, flags and documentation."""
-    name, code = (
-        b"launch",
-        _permanent(_joined(_entry_text(), _launcher_text(), _member_text()), "enter"),
-    )
+    name = b"launch"
+    code = _permanent(_joined(_entry_text(), _launcher_text(), _member_text()), "enter")
     address = ctypes.cast(ctypes.c_char_p(name), ctypes.c_void_p).value
     definition = (ctypes.c_void_p * 4)(address, code, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))
@@ -290,7 +288,8 @@ def _entry_text() -> str:
 
 def _launcher_text() -> str:
     code = Assembler("i64 @launch(ptr %job, ptr %arrays)")
-    words, tasks = _job_word(code, "%job", _STATE, "ptr"), _job_word(code, "%job", _TASKS)
+    words = _job_word(code, "%job", _STATE, "ptr")
+    tasks = _job_word(code, "%job", _TASKS)
     state, alone, done = _State(code, words), code.label(), code.label()
     code.exit_if(state.test("sle", tasks, 1), alone)
     code.exit_if(state.test("ne", state.update("xchg", _BUSY, 1)), alone)

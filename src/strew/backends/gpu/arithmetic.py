@@ -131,7 +131,8 @@ class Arithmetic:
         return f"tl.{op.name.lower()}{'_rn' * (op is Op.SQRT and dtype == FLOAT32)}({left})"
 
     def _integer(self, op: Op, dtype: DType, left: str, right: str = "") -> str:
-        code, ((zero,), (one,)) = self._code, (self.literal(const(k, dtype)) for k in (0, 1))
+        code = self._code
+        ((zero,), (one,)) = (self.literal(const(k, dtype)) for k in (0, 1))
         if op in (Op.MIN, Op.MAX):
             return f"tl.where({right} {'<' if op is Op.MIN else '>'} {left}, {right}, {left})"
         if op in (Op.NEG, Op.ABS):

@@ -73,10 +73,8 @@ class _Generator:
         for pointer, part in zip(pointers, value, strict=True):
             part = code(f"{part}.to(tl.int8)") if target.dtype == BOOL else part
             # A block of its own: the interpreter of Triton 3.6 cannot store a broadcast one.
-            pointer, part = (
-                f"tl.broadcast_to({pointer}, {self._block})",
-                f"tl.where({mask}, {part}, {part})",
-            )
+            pointer = f"tl.broadcast_to({pointer}, {self._block})"
+            part = f"tl.where({mask}, {part}, {part})"
             if atomic is None:
                 code.do(f"tl.store({pointer}, {part}, {mask})")
             else:
@@ -134,7 +132,8 @@ class _Generator:
         return math.apply(op, expr.args[0].dtype, *args)
 
     def _pointers(self, load: Expr) -> Value:
-        base, position = f"b{self._nest.buffers.index(load.payload)}", self._one(load.args[0])
+        base = f"b{self._nest.buffers.index(load.payload)}"
+        position = self._one(load.args[0])
         if dtypes.kind(load.dtype) == "complex":
             return tuple(self._code(f"{base} + (2 * {position} + {part})") for part in (0, 1))
         return (self._code(f"{base} + {position}"),)
@@ -165,7 +164,9 @@ class _Generator:
 
     def _fold(self, expr: Expr) -> Value:
         """Each point takes its terms in order. A block goes on until its longest fold has ended."""
-        code, math, (initial, var, start, stop, term) = self._code, self._math, expr.args
+        code = self._code
+        math = self._math
+        (initial, var, start, stop, term) = expr.args
         op, is_total = expr.payload
         block = "[R, C]" if is_total else self._block
         first = math.literal(const(0, expr.dtype)) if is_total else self._value(initial)

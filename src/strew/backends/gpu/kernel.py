@@ -48,7 +48,8 @@ class Kernel:
     def __init__(self, nest: Nest, atomic: Op | None = None) -> None:
         flat, atoms = flatten(nest)
         self._flat = simplified(flat)
-        self._buffers, self._source = nest.buffers, codegen.source_of(self._flat, atomic)
+        self._buffers = nest.buffers
+        self._source = codegen.source_of(self._flat, atomic)
         params = {param: atoms[param.payload[0]] for param in find(Op.PARAM, *self._flat.domain)}
         extents = [algebra.substitute(var.extent, params) for var in self._flat.domain]
         self._extents, self._params = host.evaluator(extents), host.evaluator(atoms)

@@ -45,7 +45,9 @@ class Builder:
         self.opset: int = model.opset_imports.get("", 1)
         self._has_free_initializers = model.ir_version >= 4  # before, each had to be an input too
         self.made: set[onnx_ir.Node] = set()
-        self._main, self._taken, self._serials = model.graph, taken_names, itertools.count()
+        self._main = model.graph
+        self._taken = taken_names
+        self._serials = itertools.count()
         self._owner = ""
         self._constants: dict[Hashable, Value] = {}
         self._memos: dict[onnx_ir.Graph, dict[Hashable, Any]] = defaultdict(dict)

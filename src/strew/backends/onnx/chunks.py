@@ -237,7 +237,8 @@ def _members(table: Table, value: Expr, padding: Expr, chunks: _Chunks) -> Value
         rows = table.updates(value, row)
     else:
         whole, (var,) = lookups.with_whole_axes(value, [axis])
-        rows, picks = emit.tensor(whole, (var, *row)), table.updates(value.args[axis], ())
+        rows = emit.tensor(whole, (var, *row))
+        picks = table.updates(value.args[axis], ())
         members = build.pick(build.concat([picks, emit.number(var.extent)]), members)
     return build(
         "Gather",

@@ -86,7 +86,10 @@ class Assembly:
     """Builds a result from its base, which is over the variables of `shape`, and a tiling."""
 
     def __init__(self, emit: Emitter, base: Expr, shape: Shape, may_gather: bool) -> None:
-        self._emit, self._base, self._shape, self._may_gather = emit, base, shape, may_gather
+        self._emit = emit
+        self._base = base
+        self._shape = shape
+        self._may_gather = may_gather
 
     def of(self, tiling: Cut | Box | None, region: Region | None = None) -> Value:
         region = region or tuple(Span(ZERO, ONE, extent) for extent in self._shape)
@@ -151,7 +154,10 @@ class Assembly:
 
     def _strided(self, cut: Cut, region: Region) -> tuple[Span, Value]:
         """Fold the axis into rows of one step, padded if need be, and replace the first column."""
-        emit, build, axis, ((span, inner),) = self._emit, self._emit.build, cut.axis, cut.parts
+        emit = self._emit
+        build = self._emit.build
+        axis = cut.axis
+        ((span, inner),) = cut.parts
 
         def shape(*extents: Expr) -> list[Expr]:
             counts = [other.count for other in region]
@@ -160,7 +166,8 @@ class Assembly:
         whole = product(span.step, span.count)
         room = algebra.maximum(difference(self._shape[axis], span.start), ZERO)
         window = Span(span.start, ONE, algebra.minimum(whole, room))
-        base, is_short = self._part(None, region, axis, window), window.count is not whole
+        base = self._part(None, region, axis, window)
+        is_short = window.count is not whole
         if is_short:
             padding = variables(shape(difference(whole, window.count)))
             base = build.concat([base, emit.tensor(const(0, self._base.dtype), padding)], axis)

@@ -186,17 +186,16 @@ class Forms:
     def _selected(self, scatter: Scatter, mask: masks.MaskedAxes, value: Expr) -> Value:
         emit, build, shape = self._emit, self._emit.build, scatter.out.shape
         own, domain = variables(shape), mask.positions.domain
-        condition, extents = emit.tensor(mask.positions.value, domain), [v.extent for v in domain]
+        condition = emit.tensor(mask.positions.value, domain)
+        extents = [v.extent for v in domain]
         for k, axis in enumerate(mask.axes):
             if extents[k] is not shape[axis]:  # positions are valid in a tensor of another size too
                 extents[k] = algebra.maximum(difference(shape[axis], extents[k]), ZERO)
                 padded = build.concat(
                     [condition, emit.tensor(const(0, dtypes.BOOL), variables(extents))], k
                 )
-                condition, extents[k] = (
-                    build.slice(padded, [0], emit.number(shape[axis]), k),
-                    shape[axis],
-                )
+                condition = build.slice(padded, [0], emit.number(shape[axis]), k)
+                extents[k] = shape[axis]
         selects = load(emit.named(condition, dtypes.BOOL, extents), (own[a] for a in mask.axes))
         if self._target.picks_elements and len(shape) - 1 in mask.axes:
             return selections.by_element(emit, selects, value, scatter.base, own)

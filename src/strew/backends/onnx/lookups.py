@@ -94,7 +94,8 @@ def _rows(
     build, (table, whole) = emit.build, with_whole_axes(expr, picked)
     before = tuple(var for axis in walked if axis < picked[0] for var in walked[axis])
     after = tuple(var for axis in walked if axis > picked[0] for var in walked[axis])
-    rows, coords = emit.tensor(table, (*before, *whole, *after)), [expr.args[a] for a in picked]
+    rows = emit.tensor(table, (*before, *whole, *after))
+    coords = [expr.args[a] for a in picked]
     extents = [var.extent for var in whole]
     if len(picked) > 1 and not before:
         indices = tuples(emit, tuple(coords), tuple(extents), picking)
@@ -103,7 +104,8 @@ def _rows(
     if len(picked) > 1:
         shape = [*(var.extent for var in before), height, *(var.extent for var in after)]
         rows = build.reshape(rows, emit.numbers(shape))
-    index, along = emit.raw_index(algebra.flatten(coords, extents), height), (*before, *picking)
+    index = emit.raw_index(algebra.flatten(coords, extents), height)
+    along = (*before, *picking)
     if not after:
         return _along_last(emit, rows, before, index, picking), along
     return build("Gather", rows, emit.tensor(index, picking), axis=len(before)), (*along, *after)

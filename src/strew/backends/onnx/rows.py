@@ -85,10 +85,8 @@ class Table:
         return build.pick(last, ids)
 
     def _flat(self, expr: Expr, domain: Shape, leading: int) -> Value:
-        tensor, extents = (
-            self.emit.tensor(expr, domain or (variable(-3, ONE),)),
-            [v.extent for v in domain],
-        )
+        tensor = self.emit.tensor(expr, domain or (variable(-3, ONE),))
+        extents = [v.extent for v in domain]
         if leading == 1 or not domain:
             return tensor
         return self.emit.build.reshape(
@@ -135,7 +133,8 @@ def as_elements(emit: Emitter, scatter: Scatter) -> Value:
     (axis,), shape = indexed, scatter.out.shape
     order = (*coords[:axis], *counting, *coords[axis + 1 :])
     index = emit.tensor(emit.raw_index(coords[axis], shape[axis]), order)
-    base, updates = emit.tensor(scatter.base, variables(shape)), emit.tensor(scatter.value, order)
+    base = emit.tensor(scatter.base, variables(shape))
+    updates = emit.tensor(scatter.value, order)
     return emit.build("ScatterElements", base, index, updates, axis=axis, **reduction_of(scatter))
 
 

@@ -31,7 +31,8 @@ def by_element(emit: Emitter, mask: Expr, then: Expr, otherwise: Expr, domain: S
 
     if is_large is FALSE:
         return plain()[0]
-    flat, middle = build.reshape(emit.tensor(mask, domain), [-1]), algebra.floordiv(size, const(2))
+    flat = build.reshape(emit.tensor(mask, domain), [-1])
+    middle = algebra.floordiv(size, const(2))
     start, stop = (emit.number(total(middle, const(k))) for k in (0, _SAMPLE))
     sample = build.slice(flat, start, stop)
     changes = build("Xor", build.slice(sample, [1]), build.slice(sample, [0], [-1]))

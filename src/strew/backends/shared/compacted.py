@@ -27,11 +27,9 @@ class Compacted:
     ) -> None:
         last, place = facts.last_update_of(scatter, counting)
         # Only the places that get an update are read, so the table needs no clearing.
-        self._last, self._shape, self._memory = (
-            last.out,
-            host.evaluator(last.out.shape),
-            machine.memory,
-        )
+        self._last = last.out
+        self._shape = host.evaluator(last.out.shape)
+        self._memory = machine.memory
         self._mark = machine.kernel(nest_of(last, load(last.out, last.coords), last.value))
         placed = algebra.Rewriter(
             dict(zip(variables(scatter.out.shape), scatter.coords, strict=True))

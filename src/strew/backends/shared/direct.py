@@ -68,10 +68,8 @@ class InPlace:
                 value = algebra.substitute(value, {load(donor, scatter.coords): target})
             if any(read.payload is donor for read in find(Op.LOAD, value)):
                 staged = Gather(Buffer("updates", value.dtype, scatter.extents), scatter.value)
-                self._staged, value = (
-                    (staged.out, Filler(staged, machine)),
-                    facts.element(staged.out),
-                )
+                self._staged = (staged.out, Filler(staged, machine))
+                value = facts.element(staged.out)
         value = scatter.reduce.of(*([target, value] if scatter.include_self else [value]))
         self._update = machine.kernel(nest_of(scatter, target, algebra.cast(value, target.dtype)))
 

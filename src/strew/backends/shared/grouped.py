@@ -23,12 +23,10 @@ class Grouped:
     def __init__(
         self, rows: Rows, epilogue: Gather | None, grouping: Grouping, machine: Machine
     ) -> None:
-        self._rows, self._epilogue, self._grouping, self._machine = (
-            rows,
-            epilogue,
-            grouping,
-            machine,
-        )
+        self._rows = rows
+        self._epilogue = epilogue
+        self._grouping = grouping
+        self._machine = machine
         self._lowered: dict[tuple[Form, bool], _Lowered] = {}
         self._sizes = host.evaluator([grouping.count, rows.identity[2]])
 
@@ -68,7 +66,10 @@ class _Lowered:
         machine: Machine,
     ) -> None:
         self._in_lanes = in_lanes
-        self._rows, self._grouping, self._form, self._machine = rows, grouping, form, machine
+        self._rows = rows
+        self._grouping = grouping
+        self._form = form
+        self._machine = machine
         # An index that is read in order, and by every update, is best read where it lies.
         lookups = () if form.is_sorted and rows.scatter.reduce.combine else rows.lookups
         self._columns = {index: grouping.column(rows.per_update(index), form) for index in lookups}
@@ -123,8 +124,10 @@ class _Lowered:
             )
             first, partials = start, self._partials_of(accumulator)
             for level, partial in reversed(list(enumerate(partials, 1))):
-                length, slot = const(self._machine.piece**level), variable(-1, partial.shape[0])
-                lowest, pieces = floordiv(first, length), floordiv(difference(stop, first), length)
+                length = const(self._machine.piece**level)
+                slot = variable(-1, partial.shape[0])
+                lowest = floordiv(first, length)
+                pieces = floordiv(difference(stop, first), length)
                 piece = load(partial, [slot, *along.values()])
                 running = algebra.fold(
                     accumulator.combine, running, slot, lowest, total(lowest, pieces), piece
@@ -156,18 +159,14 @@ class _Lowered:
         is_whole = algebra.less_equal(total(start, length), end)
         if smaller is None:
             coords = algebra.unflatten(key, [rows.scatter.out.shape[a] for a in rows.key_axes])
-            place, step = (
-                dict(zip(rows.key_axes, coords, strict=True)),
-                variable(-1, grouping.count),
-            )
+            place = dict(zip(rows.key_axes, coords, strict=True))
+            step = variable(-1, grouping.count)
             term = accumulator.lift(
                 self._term(step, dict(zip(rows.axes, along, strict=True)), place)
             )
         else:
-            step, start = (
-                variable(-1, smaller.shape[0]),
-                floordiv(start, const(piece ** (level - 1))),
-            )
+            step = variable(-1, smaller.shape[0])
+            start = floordiv(start, const(piece ** (level - 1)))
             term = load(smaller, [step, *along])
         stop = algebra.where(is_whole, total(start, const(piece)), start)
         value = algebra.fold(

@@ -58,7 +58,10 @@ class ScatterRunner(abc.ABC):
         ids: Ids,
         machine: Machine,
     ) -> None:
-        self._rows, self._epilogue, self._ids, self._machine = rows, epilogue, ids, machine
+        self._rows = rows
+        self._epilogue = epilogue
+        self._ids = ids
+        self._machine = machine
         self._scatter = scatter = rows.scatter
         self._donor = facts.copied(scatter.base, scatter.out.shape)
         later = [

@@ -47,7 +47,9 @@ def segment_reduce(
     unsafe: bool = False,
     initial: Scalar | None = None,
 ) -> Buffer:
-    how, axis, given = reduction(reduce), normalize_axis(axis, data.rank), offsets or lengths
+    how = reduction(reduce)
+    axis = normalize_axis(axis, data.rank)
+    given = offsets or lengths
     if given is None or indices is not None:
         raise InputError("segments must be given by lengths or by offsets")
     if dtypes.kind(data.dtype) != "float":
@@ -65,7 +67,8 @@ def segment_reduce(
         zeros = compose.tabulate((*given.shape[:axis], ONE), lambda *_: ZERO)
         offsets = compose.read(movement.concatenate([zeros, compose.running_sum(given)], axis))
     count = algebra.maximum(difference(offsets.shape[axis], ONE), ZERO)
-    ranks, row = segments.ranks(compose, offsets, data.shape[axis]), data.shape[axis + 1 :]
+    ranks = segments.ranks(compose, offsets, data.shape[axis])
+    row = data.shape[axis + 1 :]
     how, averages = SUM if how is MEAN else how, how is MEAN
     (accumulator,) = how.accumulators(data.dtype)
     empty = const(0, accumulator.dtype) if how is SUM else accumulator.identity

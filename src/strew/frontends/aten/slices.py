@@ -62,7 +62,8 @@ def _interleaved(
 def select_scatter(compose: Composer, self: Buffer, src: Buffer, dim: int, index: Number) -> Buffer:
     axis = normalize_axis(dim, self.rank)
     shape = self.shape[:axis] + self.shape[axis + 1 :]
-    place, domain = algebra.checked(number(compose, index), self.shape[axis]), variables(shape)
+    place = algebra.checked(number(compose, index), self.shape[axis])
+    domain = variables(shape)
     return _replaced(compose, self, Selection(shape, (*domain[:axis], place, *domain[axis:])), src)
 
 

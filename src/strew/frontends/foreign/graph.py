@@ -165,7 +165,8 @@ class Graph:
 
 def typed(value: Value, dtype: DType, rank: int) -> Value:
     """Without extents: a framework's own inference of those is not relied on."""
-    value.dtype, value.shape = onnx_ir.DataType.from_numpy(dtype), onnx_ir.Shape([None] * rank)
+    value.dtype = onnx_ir.DataType.from_numpy(dtype)
+    value.shape = onnx_ir.Shape([None] * rank)
     return value
 
 

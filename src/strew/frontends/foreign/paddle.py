@@ -193,10 +193,8 @@ def _conv_transpose(g: Graph, a: Attributes, x: Value, weight: Value, size: Numb
 
 
 def _pool(g: Graph, a: Attributes, x: Value, kernel: Numbers | None = None) -> Any:
-    size, kind = (
-        a["kernel_size"] if kernel is None else as_list(kernel),
-        "Max" if a["pooling_type"] == "max" else "Average",
-    )
+    size = a["kernel_size"] if kernel is None else as_list(kernel)
+    kind = "Max" if a["pooling_type"] == "max" else "Average"
     if a["global_pooling"] or a["adaptive"]:
         return layers.adaptive_pool(g, kind, x, [1] if a["global_pooling"] else size)
     window = _window(a, x, size)

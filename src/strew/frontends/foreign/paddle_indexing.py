@@ -145,7 +145,8 @@ def _send(g: Graph, a: Attributes, x: Value, source: Value, target: Value, size:
         rows = g("Where", g("Greater", asked, [0]), asked, rows)
     elif as_list(asked)[0] > 0:
         rows = asked
-    options, count = (a["reduce_op"].lower(), 0, False), typed(g("Squeeze", rows), INT64, 0)
+    options = (a["reduce_op"].lower(), 0, False)
+    count = typed(g("Squeeze", rows), INT64, 0)
     return g.function(
         "propagate", options, [count], x=x, source=_flat(g, source), target=_flat(g, target)
     )

@@ -39,10 +39,8 @@ def update_of(compose: Composer, value: Expr, dtype: DType, reduce: Reduction, n
 
 def check_conversion(source: DType, target: DType, name: str) -> None:
     """As NumPy's `same_kind` casting allows."""
-    order, kinds = (
-        ["bool", "unsigned", "signed", "float", "complex"],
-        map(dtypes.kind, (source, target)),
-    )
+    order = ["bool", "unsigned", "signed", "float", "complex"]
+    kinds = map(dtypes.kind, (source, target))
     ranks = [order.index(kind) for kind in kinds if kind in order]
     if source != target and (len(ranks) < 2 or ranks[0] > ranks[1]):
         raise DTypeError(f"{name} must be {target} or convert to it safely, got {source}")

@@ -15,10 +15,8 @@ def _scatter(
     reduce: str,
     include_self: bool,
 ) -> Buffer:
-    value, how = (
-        subscripts.assigned(compose, updates, selection.shape, "updates"),
-        reduction(reduce),
-    )
+    value = subscripts.assigned(compose, updates, selection.shape, "updates")
+    how = reduction(reduce)
     value = update_of(compose, value, data.dtype, how, "updates")
     return compose.write(indexing.assign(data, selection, value, how, include_self, is_wide=True))
 

@@ -36,7 +36,8 @@ def get(compose: Composer, form: Form, *bounds: Expr, data: Buffer, **arrays: Bu
     key = _key(form, bounds, arrays)
     if (mask := _only_mask(compose, data, key)) and data.strides is None:
         flat = compose.flatten(mask)  # then a position is one number, and needs no division
-        data, key = compose.reshape(data, (*flat.shape, *data.shape[mask.rank :])), [flat]
+        data = compose.reshape(data, (*flat.shape, *data.shape[mask.rank :]))
+        key = [flat]
     return compose.read(indexing.read(data, subscripts.select(compose, data, key)))
 
 
@@ -54,10 +55,8 @@ def update(
     indexing.check_reduction(how, data.dtype)
     mask = None if values.rank else _only_mask(compose, data, key)
     if mask and (mask.rank == data.rank or compose.program.is_for_graph):  # nothing need be counted
-        domain, value = (
-            variables(data.shape),
-            update_of(compose, element(values), data.dtype, how, "values"),
-        )
+        domain = variables(data.shape)
+        value = update_of(compose, element(values), data.dtype, how, "values")
         value = algebra.cast(how.of(*[element(data)] * bool(include_self), value), data.dtype)
         value = algebra.where(load(mask, domain[: mask.rank]), value, element(data))
         return compose.write(indexing.assign(data, Selection(data.shape, domain), value))

@@ -30,7 +30,9 @@ def splice(node: onnx_ir.Node, name: str, taken: set[str | None]) -> list[onnx_i
     """Put one branch of an If in its place. Gives the initializers that came with the branch."""
     graph, branch = node.graph, node.attributes[name].as_graph()
     assert graph is not None
-    results, inner, weights = list(branch.outputs), list(branch), list(branch.initializers.values())
+    results = list(branch.outputs)
+    inner = list(branch)
+    weights = list(branch.initializers.values())
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(inner)
@@ -56,7 +58,10 @@ def splice(node: onnx_ir.Node, name: str, taken: set[str | None]) -> list[onnx_i
 
 def take_place(new: onnx_ir.Value, old: onnx_ir.Value) -> None:
     """Give a value the name, the declarations and the uses of one that is going away."""
-    new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
+    new.name = old.name
+    new.type = old.type
+    new.shape = old.shape
+    new.doc_string = old.doc_string
     new.metadata_props.update(old.metadata_props)
     onnx_ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
 

@@ -45,10 +45,8 @@ def _gather(call: Call) -> Read:
 
 def _tensor_scatter(call: Call) -> Write:
     cache, update = call.tensor(0), call.tensor(1)
-    axis, mode = (
-        normalize_axis(call.attribute("axis", -2), cache.rank),
-        call.attribute("mode", "linear"),
-    )
+    axis = normalize_axis(call.attribute("axis", -2), cache.rank)
+    mode = call.attribute("mode", "linear")
     if axis == 0:
         raise ModelError("the sequence axis cannot be the batch axis")
     if mode not in ("linear", "circular"):

@@ -193,7 +193,8 @@ class Reader:
             count = self.program.count_of(mask)
             out = self._buffer(node.outputs[0], dtypes.INT64, [const(mask.rank), count])
             return self.program.add_positions(out, mask, label, node)
-        rank, is_checked = None, node.op_type in INDEXING and node.graph is self.model.graph
+        rank = None
+        is_checked = node.op_type in INDEXING and node.graph is self.model.graph
         is_skipped = is_op(node, SCATTERS) and self.rewrites is not None and not self.rewrites(node)
         if is_op(node, _LOWERINGS) and not is_skipped:
             try:
