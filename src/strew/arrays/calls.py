@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from strew.arrays import operands
+from strew.arrays import frameworks, operands
 from strew.arrays.plans import Bound, Form, Lowering, memory, recent, remember
 from strew.backends.cpu import threads
 from strew.backends.cpu.machine import Cpu
@@ -34,7 +34,7 @@ def call(
     lowering: Lowering, options: tuple[Any, ...], numbers: tuple[int, ...], given: dict[str, Any]
 ) -> Any:
     """The result is of the first argument's kind."""
-    if operands.is_watched(given.values()):
+    if frameworks.is_watched(given.values()):
         from strew.arrays import operators  # it imports PyTorch
 
         results = operators.call(lowering.__name__, options, numbers, given)
@@ -54,7 +54,7 @@ def run(
     arrays: list[Array] = []
     for name, array in given.items():
         if type(array) is not ndarray:
-            if not arrays and operands.is_torch(array):
+            if not arrays and frameworks.is_torch(array):
                 if not array.is_cpu:
                     return _on_device(lowering, options, numbers, given, in_place)
                 wrap, key[4] = operands.as_tensor, True
@@ -67,7 +67,7 @@ def run(
         raise DTypeError(f"options must be numbers or strings, got {options}") from None
     results = bound and bound.replay and bound.replay(arrays)
     if not results:
-        if bound is None and wrap and operands.is_triton_forced():
+        if bound is None and wrap and frameworks.is_triton_forced():
             return _on_device(lowering, options, numbers, given, in_place)
         with forking.gate:
             bound = bound or _first(tuple(key), list(given), arrays)
@@ -88,7 +88,7 @@ def cpu(is_torch: bool, lowering: Lowering | None = None) -> Cpu:
     """Tensors are worked on by PyTorch's own threads, unless ours were set to another number."""
     count, openmp = threads.default_count(), None
     if is_torch and (not threads.is_chosen() or count == sys.modules["torch"].get_num_threads()):
-        openmp = operands.torch_openmp()
+        openmp = frameworks.torch_openmp()
     return Cpu(threads.pool(count, openmp), getattr(lowering, "memory", memory))
 
 

@@ -15,7 +15,7 @@ try:
 
     from strew.backends.gpu.machine import Gpu
 except ModuleNotFoundError as missing:
-    raise StrewError("tensors on a GPU need Triton: pip install 'strew[gpu]'") from missing
+    raise StrewError("tensors on a GPU need Triton: pip install triton") from missing
 
 
 def run(

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from strew.arrays import calls, operands
+from strew.arrays import calls, frameworks, operands
 from strew.arrays.plans import Layout, Signature, Traced, traced_for
 from strew.errors import DTypeError, StrewError, at_node
 from strew.frontends.numpy.recipes import FUNCTIONS, Recipe
@@ -75,7 +75,7 @@ def _is_plain(tensors: Tensors) -> bool:
     """Whether PyTorch has nothing to do for a call but to note it for the gradient."""
     plain = torch.Tensor, torch.nn.Parameter
     is_real = all(type(tensor) in plain and not tensor.is_meta for tensor in tensors)
-    return is_real and not operands.is_recording(torch)
+    return is_real and not frameworks.is_recording(torch)
 
 
 def _operator(recipe: Recipe) -> Any:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from strew.arrays import operands
+from strew.arrays import frameworks, operands
 from strew.arrays.calls import cpu, run
 from strew.arrays.operands import Tensor
 from strew.backends.shared.machine import Machine
 from strew.errors import DTypeError, InputError
 from strew.frontends.numpy import elements, segments
+from strew.ir import dtypes
 from strew.runtime import forking
 
 
@@ -60,7 +61,7 @@ def prepare(
     is_open = size is None
     size = size_of(ids) if size is None else operands.extent(size, "size")
     count = ids.shape[0] if ids.ndim else 0
-    dtype = np.dtype("int32" if max(size, count) < 2**31 - 2**16 else "int64")
+    dtype = dtypes.counting(max(size, count))
     keys = run(segments.prepare, (dtype.name,), (size,), {"ids": ids})
     machine, keys = _home_of(keys)
     with forking.gate:
@@ -79,7 +80,7 @@ def prepare(
 
 
 def _home_of(keys: Tensor) -> tuple[Machine, Tensor]:
-    if not operands.is_on_device(keys):
+    if not frameworks.is_on_device(keys):
         return cpu(is_torch=False), operands.as_array(keys)
     from strew.arrays import devices
 
@@ -93,7 +94,7 @@ def _sorted(given: Tensor, name: str, known: dict[str, Tensor]) -> Tensor:
         raise InputError(
             f"{name} must have an entry for each of the {count} ids, got shape {shape}"
         )
-    if operands.is_torch(keys):
+    if frameworks.is_torch(keys):
         from strew.arrays import devices
 
         given = devices.beside(keys, given, name)
@@ -101,12 +102,12 @@ def _sorted(given: Tensor, name: str, known: dict[str, Tensor]) -> Tensor:
         given = operands.as_array(given, name)
     if "order" in known:
         return run(elements.take, (0,), (), {"data": given, "indices": known["order"]})
-    return given.clone() if operands.is_torch(given) else given.copy()
+    return given.clone() if frameworks.is_torch(given) else given.copy()
 
 
 def _narrowed(source: Tensor) -> tuple[Tensor, int | None]:
     """With one more than its highest value. An `x` with so many rows needs no check."""
-    dtype = operands.dtype_of(source.dtype) if operands.is_torch(source) else source.dtype
+    dtype = operands.dtype_of(source.dtype) if frameworks.is_torch(source) else source.dtype
     if dtype.kind not in "iu":
         raise DTypeError(f"source must be integers, but are {dtype}")
     if dtype.kind != "i" or source.ndim != 1 or not len(source) or source.min() < 0:
@@ -119,7 +120,7 @@ def _narrowed(source: Tensor) -> tuple[Tensor, int | None]:
 
 def size_of(ids: Tensor) -> int:
     """One more than the highest id."""
-    if operands.is_torch(ids) and (not ids.is_cpu or operands.is_watched([ids])):
+    if frameworks.is_torch(ids) and (not ids.is_cpu or frameworks.is_watched([ids])):
         from strew.arrays import operators
 
         return operands.extent(operators.size_of(ids), "the highest id")

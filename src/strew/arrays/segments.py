@@ -4,7 +4,8 @@ import importlib
 from types import ModuleType
 
 from strew.arrays.calls import call
-from strew.arrays.operands import Tensor, extent, has_lazy, index, integer, is_symbolic, operand
+from strew.arrays.frameworks import has_lazy, is_symbolic
+from strew.arrays.operands import Tensor, extent, index, integer, operand
 from strew.arrays.prepared import Prepared, agreed, size_of
 from strew.errors import BadIndexError, InputError
 from strew.frontends.numpy import segments as lowerings

@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from strew.arrays import operands
+from strew.arrays import frameworks, operands
 from strew.arrays.calls import call
 from strew.arrays.operands import Tensor
 from strew.arrays.writing import scatter
@@ -87,4 +87,4 @@ class Selection:
 def _bound(number: object) -> Any:
     """Beyond any extent, all bounds and steps are alike."""
     bound = operands.integer(number, "a slice's bound")
-    return bound if operands.is_symbolic(bound) else max(-MAX_EXTENT, min(bound, MAX_EXTENT))
+    return bound if frameworks.is_symbolic(bound) else max(-MAX_EXTENT, min(bound, MAX_EXTENT))

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from strew.arrays import operands
+from strew.arrays import frameworks, operands
 from strew.arrays.calls import call, run
 from strew.arrays.operands import Tensor
 from strew.arrays.plans import Lowering
@@ -22,9 +22,9 @@ def scatter(
 ) -> Tensor:
     if out is None:
         return call(lowering, options, numbers, tensors)
-    if operands.is_watched([out, *tensors.values()]):
+    if frameworks.is_watched([out, *tensors.values()]):
         return _recorded(lowering, options, numbers, tensors, out)
-    if type(out) is not np.ndarray and operands.is_on_device(tensors["data"]):
+    if type(out) is not np.ndarray and frameworks.is_on_device(tensors["data"]):
         return _on_device(lowering, options, numbers, tensors, out)
     arrays: dict[str, Array] = {}
     for name, value in tensors.items():
@@ -42,7 +42,7 @@ def scatter(
             arrays[name] = _copy(array)
     arrays["out"] = target
     run(lowering, options, numbers, arrays, in_place)
-    if target is not out and operands.is_torch(out):
+    if target is not out and frameworks.is_torch(out):
         sys.modules["torch"].autograd.graph.increment_version(out)
     return out
 
@@ -55,10 +55,10 @@ def _recorded(
     out: Tensor,
 ) -> Tensor:
     """As a result and a copy, which PyTorch can follow."""
-    if not operands.is_torch(out):
+    if not frameworks.is_torch(out):
         raise DTypeError(f"out must be a tensor for PyTorch to follow it, got {type(out).__name__}")
     if any(reduce in options for reduce in ("prod", "min", "max")):  # their gradients read these
-        tensors = {name: t.clone() if operands.is_torch(t) else t for name, t in tensors.items()}
+        tensors = {name: t.clone() if frameworks.is_torch(t) else t for name, t in tensors.items()}
     result = call(lowering, options, numbers, tensors)
     _check_fit(out, result)
     return out.copy_(result)
@@ -72,7 +72,7 @@ def _on_device(
     out: Tensor,
 ) -> Tensor:
     data = tensors["data"]
-    if not operands.is_torch(out) or out.device != data.device:
+    if not frameworks.is_torch(out) or out.device != data.device:
         raise DTypeError(f"out must be a tensor on {data.device}, as data is")
     _check_fit(out, data)
     if out.is_conj() or out.is_neg() or _overlaps_itself(out.shape, out.stride(), 1):
@@ -81,7 +81,7 @@ def _on_device(
     in_place &= not (data.is_conj() or data.is_neg())
 
     def apart(value: Tensor) -> Tensor:
-        is_shared = operands.is_torch(value) and (
+        is_shared = frameworks.is_torch(value) and (
             value.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
         )
         return value.clone() if is_shared else value
@@ -100,7 +100,7 @@ def _check_fit(out: Tensor, data: Tensor) -> None:
 
 
 def _writable(out: Tensor, data: Array, is_data: bool) -> Array:
-    if not isinstance(out, np.ndarray) and not operands.is_torch(out):
+    if not isinstance(out, np.ndarray) and not frameworks.is_torch(out):
         raise DTypeError(f"out must be an array or a tensor, got {type(out).__name__}")
     target = data if is_data else out if type(out) is np.ndarray else operands.as_array(out, "out")
     if not is_data:

@@ -65,6 +65,20 @@ def cast(value: Expr, dtype: DType) -> Expr:
     return node(Op.CAST, (value,), dtype)
 
 
+def widened(value: Expr) -> Expr:
+    """In the type that its sums and products are kept in."""
+    return cast(value, dtypes.computing(value.dtype))
+
+
+def is_nan(value: Expr) -> Expr:
+    return negate(equal(value, value))
+
+
+def sigmoid(value: Expr) -> Expr:
+    one = const(1, value.dtype)
+    return div(one, add(one, apply(Op.EXP, apply(Op.NEG, value))))
+
+
 def checked(index: Expr, extent: Expr) -> Expr:
     """An index as users give it: it wraps once if negative, and is otherwise in range or raises."""
     if index.dtype == dtypes.UINT64:  # the top half must not read as negative

@@ -62,6 +62,11 @@ def computing(dtype: DType) -> DType:
     return FLOAT32 if is_half(dtype) else dtype
 
 
+def counting(largest: int) -> DType:
+    """For positions up to this one, with room for a kernel to step past the last."""
+    return INT32 if largest < 2**31 - 2**16 else INT64
+
+
 def limits(dtype: DType) -> tuple[int, int]:
     """The smallest and the largest value of an integer or boolean type."""
     if dtype == BOOL:

@@ -54,10 +54,15 @@ def combines_in_place(scatter: Scatter) -> bool:
     return stays_exact and scatter.include_self and not reduce.averages
 
 
+def at_updates(scatter: Scatter, expr: Expr) -> Expr:
+    """An expression over the result's variables, at the place of each update."""
+    placed = zip(variables(scatter.out.shape), scatter.coords, strict=True)
+    return algebra.substitute(expr, dict(placed))
+
+
 def as_assignment(scatter: Scatter) -> Scatter:
     """For updates that never meet: a scatter that writes what each place becomes."""
-    placed = dict(zip(variables(scatter.out.shape), scatter.coords, strict=True))
-    before = [algebra.substitute(scatter.base, placed)] if scatter.include_self else []
+    before = [at_updates(scatter, scatter.base)] if scatter.include_self else []
     value = scatter.reduce.of(*before, scatter.value)
     return replace(scatter, value=value, reduce=REPLACE, include_self=True)
 

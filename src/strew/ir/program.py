@@ -33,11 +33,10 @@ from strew.ir.facts import element
 from strew.ir.indexing import Write
 from strew.ir.movement import Read
 from strew.ir.statements import Gather, Loop, Opaque, Positions, Requirement, Scatter, Statement
+from strew.ir.vectors import MAX_VECTOR, elements_of, table
 
 # An expression is not inlined past this many nodes; the work is split in two instead.
 MAX_EXPRESSION = 600
-# Integer vectors up to this long are shapes, axes or bounds, and are followed element by element.
-MAX_VECTOR = 64
 _MAX_NESTING = 8
 
 
@@ -288,27 +287,6 @@ def _as_table(scatter: Scatter) -> Loop:
     for place, value in zip(places, values, strict=True):
         elements[place.payload] = value
     return redefined(scatter, table(elements))
-
-
-def table(elements: list[Expr]) -> Expr:
-    """The value of a vector with these elements."""
-    (var,) = variables([const(len(elements))])
-    value = elements[-1]
-    for position in reversed(range(len(elements) - 1)):
-        value = algebra.case(algebra.less(var, const(position + 1)), elements[position], value)
-    return value
-
-
-def elements_of(value: Expr, var: Expr) -> list[Expr] | None:
-    """The elements of a short vector, if dimensions alone decide them."""
-    if (
-        var.extent.op is not Op.CONST
-        or not 0 < var.extent.payload <= MAX_VECTOR
-        or value.has(Op.LOAD)
-    ):
-        return None
-    elements = [algebra.substitute(value, {var: const(i)}) for i in range(var.extent.payload)]
-    return elements if all(map(host.is_computable, elements)) else None
 
 
 def is_view(value: Expr) -> bool:

@@ -1,10 +1,11 @@
 """The reductions. Every back end builds its loops from the entries here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from strew.errors import InputError
 from strew.ir import algebra, dtypes
 from strew.ir.dtypes import FLOAT32, INT64, DType, Kind
 from strew.ir.expr import Expr, Op, const
@@ -118,3 +119,12 @@ def combining(op: Op) -> Reduction:
 
 
 REDUCTIONS = {reduction.name: reduction for reduction in (REPLACE, SUM, PROD, MEAN, MIN, MAX)}
+
+
+def named(
+    name: str, known: Mapping[str, Reduction] = REDUCTIONS, others: Iterable[str] = ()
+) -> Reduction:
+    """`others` are further names that the caller takes, for the message."""
+    if name not in known:
+        raise InputError(f"reduce must be one of {', '.join([*known, *others])}, got {name!r}")
+    return known[name]

@@ -104,7 +104,7 @@ class Segments:
         position, best = self.domain[self._axis], self.extreme(value, how)
         wins = algebra.equal(value, self.own(best))
         if dtypes.kind(value.dtype) == "float":
-            wins = algebra.maximum(wins, algebra.negate(algebra.equal(value, value)))
+            wins = algebra.maximum(wins, algebra.is_nan(value))
         dtype = INT64 if self._compose.program.has_long_axes else INT32
         last = cast(position.extent, dtype)
         found = self.onto(last, algebra.where(wins, cast(position, dtype), last), MIN)
@@ -200,4 +200,4 @@ class Segments:
 def _widened(value: Expr) -> Expr:
     if dtypes.kind(value.dtype) != "float":
         raise DTypeError(f"values must be floating point, but are {value.dtype}")
-    return cast(value, dtypes.computing(value.dtype))
+    return algebra.widened(value)

@@ -9,7 +9,8 @@ import onnx_ir
 
 from strew import files
 from strew.errors import InputError
-from strew.frontends.onnx.loading import external_tensors, load_model, stored_tensors
+from strew.frontends.onnx.loading import load_model
+from strew.frontends.onnx.weights import external_tensors, stored_tensors
 
 # ONNX Runtime maps a weight straight from its file if it starts on such a boundary.
 _ALIGNMENT, _ALIGNED_FROM = 2**16, 2**20

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from strew.errors import DTypeError
 from strew.ir import algebra, dtypes, facts, indexing
-from strew.ir.algebra import add, cast, div, equal, less, mul, negate, where
+from strew.ir.algebra import add, cast, div, equal, less, mul, where
 from strew.ir.composer import Composer
 from strew.ir.expr import (
     ONE,
@@ -156,7 +156,7 @@ def _partials(expr: Expr, slope: Expr) -> Iterator[tuple[Expr, Expr]]:
 
 def _is_same(value: Expr, best: Expr) -> Expr:
     """Whether a value gave a minimum or a maximum, as a NaN always does."""
-    return algebra.maximum(equal(value, best), negate(equal(value, value)))
+    return algebra.maximum(equal(value, best), algebra.is_nan(value))
 
 
 def _divided(value: Expr, count: Expr) -> Expr:
@@ -170,8 +170,7 @@ class _ScatterRule:
     def __init__(self, compose: Composer, scatter: Scatter, gradient: Buffer) -> None:
         self._compose, self._scatter, self._slope = compose, scatter, element(gradient)
         self._zero, self._one = (const(number, gradient.dtype) for number in (0, 1))
-        place = variables(scatter.out.shape)
-        self._at_update = algebra.Rewriter(dict(zip(place, scatter.coords, strict=True)))
+        self._at_update = functools.partial(facts.at_updates, scatter)
 
     def slopes(self) -> tuple[Expr, Expr]:
         reduce = self._scatter.reduce

@@ -31,9 +31,8 @@ def _merged(outer: Scatter, program: Program) -> Scatter:
     axes = facts.permutation(outer.value, outer.domain)
     if axes is None:
         return outer
-    replaced = dict(zip(variables(outer.out.shape), outer.coords, strict=True))
     started_from = dict(zip(variables(inner.out.shape), outer.value.args, strict=True))
-    before = algebra.substitute(outer.base, replaced)
+    before = facts.at_updates(outer, outer.base)
     after = algebra.substitute(inner.base, started_from)
     if program.expand(before) is not program.expand(after):
         return outer

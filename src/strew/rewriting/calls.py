@@ -10,9 +10,7 @@ from typing import Any
 import onnx_ir
 
 from strew.errors import StrewError, at_node
-from strew.frontends.aten.arguments import number
-from strew.frontends.aten.operators import INDEXING
-from strew.frontends.numpy.recipes import Recipe
+from strew.frontends.aten.operators import INDEXING, lower_array_function
 from strew.frontends.onnx.call import Call
 from strew.frontends.placeholders import DOMAIN, OWN_PREFIX
 from strew.ir.composer import Composer
@@ -40,10 +38,7 @@ def _decode(text: str, tensor: Callable[[int, DType, list[Label]], object]) -> A
 
 def _lower(compose: Composer, name: str, args: list[Any], kwargs: dict[str, Any]) -> list[Buffer]:
     if name.startswith(OWN_PREFIX):
-        tensors, numbers, text = args
-        recipe = Recipe.parse(text)
-        named = dict(zip(recipe.names, tensors, strict=True))
-        return list(recipe(compose, *(number(compose, n) for n in numbers), **named))
+        return lower_array_function(compose, *args)
     try:
         results = INDEXING[name](compose, *args, **kwargs)
     except StrewError as error:

@@ -17,8 +17,9 @@ from strew.backends.onnx.forms import Forms, needs_no_scatter
 from strew.backends.onnx.targets import Target
 from strew.frontends import placeholders
 from strew.frontends.onnx import editing, inference
+from strew.frontends.onnx.graphs import is_op
 from strew.frontends.onnx.indexing import SCATTERS
-from strew.frontends.onnx.reader import Reader, is_op
+from strew.frontends.onnx.reader import Reader
 from strew.ir import boxes, facts, printer, strides
 from strew.ir.expr import ONE, Buffer, Expr, Op, Value, symbols
 from strew.ir.program import Program, is_view

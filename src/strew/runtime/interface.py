@@ -9,7 +9,7 @@ import onnx_ir
 
 from strew.errors import DTypeError, InputError
 from strew.frontends.onnx.call import label_of
-from strew.frontends.onnx.loading import fed_inputs
+from strew.frontends.onnx.graphs import fed_inputs
 from strew.ir.dtypes import DType
 
 

@@ -14,9 +14,10 @@ from strew.backends.shared.compiler import Compiler
 from strew.errors import ModelError
 from strew.frontends.onnx import editing
 from strew.frontends.onnx.call import label_of
+from strew.frontends.onnx.graphs import is_op
 from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.loading import load_model
-from strew.frontends.onnx.reader import Reader, is_op
+from strew.frontends.onnx.reader import Reader
 from strew.ir import dtypes, printer
 from strew.ir.expr import Buffer, Expr, Value
 from strew.ir.host import Env

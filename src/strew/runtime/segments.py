@@ -10,8 +10,8 @@ import onnx_ir
 
 from strew.errors import BadIndexError, ModelError
 from strew.frontends.onnx.inference import ExtentNames
-from strew.frontends.onnx.loading import external_tensors
 from strew.frontends.onnx.reader import Reader
+from strew.frontends.onnx.weights import external_tensors
 from strew.ir import dtypes
 from strew.ir.dtypes import Array
 from strew.ir.expr import Buffer, Expr, Value, loaded, symbols

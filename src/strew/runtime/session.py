@@ -21,8 +21,7 @@ class Session:
     """An ONNX model, ready to run from any number of threads.
 
     `model` is a path, bytes or an `onnx.ModelProto`; the path may be a Paddle or OneFlow program's.
-    `threads` defaults to the processors that
-    the process may use.
+    `threads` defaults to the processors that the process may use.
     """
 
     def __init__(self, model: ModelSource | onnx_ir.Model, threads: int | None = None) -> None:

@@ -12,9 +12,7 @@ from torch.fx.node import map_arg
 from strew.arrays import calls, operands
 from strew.backends.cpu.memory import Memory
 from strew.frontends.aten import dense
-from strew.frontends.aten.arguments import number
-from strew.frontends.aten.operators import INDEXING
-from strew.frontends.numpy.recipes import Recipe
+from strew.frontends.aten.operators import INDEXING, lower_array_function
 from strew.ir import algebra, movement
 from strew.ir.composer import Composer
 from strew.ir.expr import ZERO, Buffer, Expr, Shape, const
@@ -101,9 +99,7 @@ def _lower(compose: Composer, node: Node, values: dict[Node, Any], extents: "_Ex
     args: Any
     args, kwargs = map_arg((node.args, node.kwargs), values.get)
     if is_own(node):
-        recipe = Recipe.parse(args[2])
-        named = dict(zip(recipe.names, args[0], strict=True))
-        return recipe(compose, *(number(compose, n) for n in args[1]), **named)
+        return lower_array_function(compose, *args)
     if node.target is operator.getitem:
         result = args[0][args[1]]
     elif name in INDEXING:

@@ -187,13 +187,9 @@ class Arithmetic:
             return self._intrinsic(f"{sign}{op.name.lower()}", dtype, *args)
         if op in (Op.NEG, Op.ABS):
             negated = self.binary("sub", dtype, self.number(0, dtype), args[0])
-            return (
-                negated
-                if op is Op.NEG
-                else args[0]
-                if sign == "u"
-                else (self._intrinsic("smax", dtype, args[0], negated))
-            )
+            if op is Op.NEG:
+                return negated
+            return args[0] if sign == "u" else self._intrinsic("smax", dtype, args[0], negated)
         return self.divide(op, dtype, *args, signed=sign == "s")
 
     def divide(self, op: Op, dtype: DType, left: str, right: str, *, signed: bool) -> str:

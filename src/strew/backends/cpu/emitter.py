@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from strew.backends.cpu import arithmetic
 from strew.backends.cpu.arithmetic import Arithmetic, element_type, shuffle, vector_type
 from strew.backends.cpu.assembler import Assembler
-from strew.ir import algebra, bounds, dtypes, polynomial
+from strew.ir import algebra, bounds, dtypes, facts, polynomial
 from strew.ir.dtypes import BOOL, INT64
 from strew.ir.expr import Buffer, Expr, Op, Shape, find, loaded
 from strew.ir.reductions import identity_of
@@ -109,7 +109,7 @@ class Emitter:
         with self.scope({**{lane: self._firsts[lane] for lane in self._counts}, var: later}):
             for row, span in spans.items():
                 # A prefetch cannot fault, so its address needs no check.
-                unchecked = algebra.Rewriter({}, lambda e: e.args[0] if e.op is Op.CHECKED else e)
+                unchecked = algebra.Rewriter({}, facts.unchecked)
                 first = self._address(row, self.value(unchecked(row.args[0])))
                 # A row that does not start on a line ends in one more.
                 for offset in sorted({*range(0, span, _CACHE_LINE), span}):

@@ -131,9 +131,8 @@ def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr, plain: Plain) -
         seen = table.updates() if axis is None else emit.value_of(scatter.value.payload)
         is_fast = build("Not", nans.suspect(build, [seen, *nans.base_if_unknown(emit, scatter)]))
         is_fast = is_fast if is_large is True else build("And", is_large, is_fast)
-    return build.branch(is_fast, lambda: [_reduce(table, chunks)], lambda: [plain(emit, scatter)])[
-        0
-    ]
+    sides = (lambda: [_reduce(table, chunks)]), (lambda: [plain(emit, scatter)])
+    return build.branch(is_fast, *sides)[0]
 
 
 def _sort(build: Builder, ids: Value, height: Value) -> Value:

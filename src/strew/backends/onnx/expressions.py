@@ -15,7 +15,7 @@ from strew.ir import algebra, bounds, dtypes, loops, polynomial, strides
 from strew.ir.dtypes import BOOL, INT64
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, variable
 from strew.ir.movement import Span
-from strew.ir.program import elements_of
+from strew.ir.vectors import elements_of
 
 _OPERATORS = {
     Op.ADD: "Add",

@@ -1,5 +1,6 @@
 """The schedule for a few updates to a large result, whose time must not grow with the result."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from strew.backends.shared.direct import InPlace, nest_of
 from strew.backends.shared.machine import Machine
 from strew.ir import algebra, facts, host
 from strew.ir.dtypes import INT64, DType
-from strew.ir.expr import Buffer, load, variables
+from strew.ir.expr import Buffer, load
 from strew.ir.host import Env
 from strew.ir.reductions import REPLACE
 from strew.ir.statements import Scatter
@@ -31,9 +32,7 @@ class Compacted:
         self._shape = host.evaluator(last.out.shape)
         self._memory = machine.memory
         self._mark = machine.kernel(nest_of(last, load(last.out, last.coords), last.value))
-        placed = algebra.Rewriter(
-            dict(zip(variables(scatter.out.shape), scatter.coords, strict=True))
-        )
+        placed = functools.partial(facts.at_updates, scatter)
         position = algebra.cast(placed(load(last.out, place)), INT64)
         slot = facts.update_at(scatter, position)
         self._slots = Buffer("slots", scatter.out.dtype, scatter.extents)

@@ -9,8 +9,8 @@ from strew.ir import algebra, facts, host
 from strew.ir.expr import Buffer, Expr, Op, find, loaded
 from strew.ir.host import Env
 from strew.ir.polynomial import product
-from strew.ir.program import elements_of
 from strew.ir.statements import Gather
+from strew.ir.vectors import elements_of
 
 
 def gather_runner(gather: Gather, spare: frozenset[Buffer], machine: Machine) -> Runner:

@@ -87,7 +87,7 @@ class ScatterRunner(abc.ABC):
         largest = max(
             updates * (1 if is_whole else width), rows if is_whole else size, *self._reach(sizes)
         )
-        counting = dtypes.INT32 if largest < 2**31 - 2**16 else dtypes.INT64
+        counting = dtypes.counting(largest)
         if self._rows.groups and self._rows.groups.order is None:  # the ids may not even exist
             actions = self._grouped_by(counting).bind(sizes)
         else:

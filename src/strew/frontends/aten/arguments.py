@@ -1,6 +1,7 @@
 """The arguments of aten operators. A symbolic number arrives as a tensor without axes."""
 
 import cmath
+import functools
 from collections.abc import Callable, Sequence
 
 from strew.errors import DTypeError, InputError
@@ -8,7 +9,6 @@ from strew.ir import algebra, dtypes, movement, reductions
 from strew.ir.composer import Composer
 from strew.ir.dtypes import DType
 from strew.ir.expr import Buffer, Expr, const, load
-from strew.ir.reductions import Reduction
 
 Number = int | Buffer
 Scalar = bool | int | float | complex | Buffer
@@ -26,10 +26,7 @@ REDUCTIONS = {
 }
 
 
-def reduction(name: str, known: dict[str, Reduction] = REDUCTIONS) -> Reduction:
-    if name not in known:
-        raise InputError(f"the reduction {name!r} is not one of {', '.join(known)}")
-    return known[name]
+reduction = functools.partial(reductions.named, known=REDUCTIONS)
 
 
 def number(compose: Composer, value: Number) -> Expr:

@@ -83,11 +83,6 @@ def _leaky(value: Expr, sign: Expr, slope: Expr | None) -> Expr:
     return where(less(_like(sign, 0), sign), value, mul(value, slope or _like(value, 0.01)))
 
 
-def _sigmoid(value: Expr) -> Expr:
-    one = _like(value, 1)
-    return algebra.div(one, add(one, algebra.apply(Op.EXP, algebra.apply(Op.NEG, value))))
-
-
 def _unary(op: Op) -> Callable[[Expr], Expr]:
     return functools.partial(algebra.apply, op)
 
@@ -112,9 +107,9 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "neg.default": _unary(Op.NEG),
     "pow.Tensor_Scalar": lambda a, power: mul(a, a) if power is _like(a, 2) else a,
     "relu.default": lambda a: maximum(a, _like(a, 0)),
-    "sigmoid.default": _sigmoid,
+    "sigmoid.default": algebra.sigmoid,
     "sigmoid_backward.default": lambda slope, y: mul(mul(slope, algebra.sub(_like(y, 1), y)), y),
-    "silu.default": lambda a: mul(a, _sigmoid(a)),
+    "silu.default": lambda a: mul(a, algebra.sigmoid(a)),
     "sqrt.default": _unary(Op.SQRT),
     "sub.Tensor sub.Scalar": lambda a, b, alpha=None: algebra.sub(a, _scaled(b, alpha)),
     "threshold_backward.default": lambda slope, a, low: where(

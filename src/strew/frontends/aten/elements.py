@@ -52,7 +52,7 @@ def _scatter(
 def scatter_src(
     compose: Composer, self: Buffer, dim: int, index: Buffer, src: Buffer, reduce: str | None = None
 ) -> Buffer:
-    how = REPLACE if reduce is None else reduction(reduce, _FLAGS)
+    how = REPLACE if reduce is None else reduction(reduce, known=_FLAGS)
     return _scatter(compose, self, dim, index, src, how)
 
 
@@ -64,7 +64,7 @@ def scatter_value(
     value: Scalar,
     reduce: str | None = None,
 ) -> Buffer:
-    how = REPLACE if reduce is None else reduction(reduce, _FLAGS)
+    how = REPLACE if reduce is None else reduction(reduce, known=_FLAGS)
     return _scatter(compose, self, dim, index, value, how, is_value=True)
 
 

@@ -46,6 +46,10 @@ def added(g: Graph, *xs: Any) -> Any:
     return functools.reduce(functools.partial(g, "Add"), xs)
 
 
+def stack(g: Graph, a: Attributes, *xs: Value) -> Any:
+    return g("Concat", *(g("Unsqueeze", x, [a["axis"]]) for x in xs), axis=a["axis"])
+
+
 def flip(g: Graph, x: Value, axes: list[int]) -> Any:
     back = [-1] * len(axes)
     return g("Slice", x, back, [dtypes.INT64_MIN] * len(axes), axes, back)

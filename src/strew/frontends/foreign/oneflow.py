@@ -291,9 +291,7 @@ _OPERATORS: dict[str, Converter] = {
     "reduce_all": _reduce("ReduceMin"),
     "reduce_any": _reduce("ReduceMax"),
     "scalar_logical_not_equal": _negated(_with_scalar("Equal")),
-    "stack": lambda g, a, *xs: g(
-        "Concat", *(g("Unsqueeze", x, [a["axis"]]) for x in xs), axis=a["axis"]
-    ),
+    "stack": layers.stack,
     "flip": lambda g, a, x: layers.flip(g, x, a["dims"]),
     "masked_fill": _masked_fill,
     "pad": _pad,

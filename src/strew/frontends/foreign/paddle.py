@@ -21,12 +21,12 @@ from strew.frontends.foreign.graph import (
     rank_of,
 )
 from strew.frontends.foreign.layers import as_list, direct, plain, promoted
+from strew.frontends.foreign.paddle_images import SPATIAL
 from strew.frontends.foreign.paddle_indexing import INDEXING, Numbers, listed, vector
 from strew.ir import dtypes
 from strew.ir.dtypes import BOOL, INT64
 
 _MAX_FOLDED = 64  # elements of a filled tensor that is written out
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def load(path: Path) -> onnx_ir.Model:
@@ -142,98 +142,6 @@ def _round(g: Graph, a: Attributes, x: Value) -> Any:
     return g("Div", g("Round", g("Mul", x, scale)), scale)
 
 
-def _window(a: Attributes, x: Value, kernel: list[int]) -> Attributes:
-    """The strides and the padding of a convolution or a pool."""
-    rank, axes = len(kernel), list(enumerate(zip(kernel, a["strides"], strict=True), 2))
-    if a["padding_algorithm"] == "SAME":
-        if all(size >= stride for _, (size, stride) in axes):
-            return {"strides": a["strides"], "auto_pad": "SAME_UPPER"}
-        # ONNX Runtime would pad by a negative amount.
-        sums = [
-            k > 1 and max(k - 1 - (extent_of(x, axis) - 1) % step, 0) for axis, (k, step) in axes
-        ]
-        return {
-            "strides": a["strides"],
-            "pads": [n // 2 for n in sums] + [n - n // 2 for n in sums],
-        }
-    pads = [0] * rank if a["padding_algorithm"] == "VALID" else a["paddings"]
-    return {
-        "strides": a["strides"],
-        "pads": pads * 2 if len(pads) == rank else pads[::2] + pads[1::2],
-    }
-
-
-def _spatial(layer: Converter) -> Converter:
-    def convert(g: Graph, a: Attributes, x: Value, *others: Any) -> Any:
-        is_last = a.get("data_format", "").endswith("C") and rank_of(x) > 2
-        return layers.channels_first(g, x, is_last, lambda first: layer(g, a, first, *others))
-
-    return convert
-
-
-def _conv(g: Graph, a: Attributes, x: Value, weight: Value) -> Any:
-    window = _window(a, x, [extent_of(weight, axis) for axis in range(2, rank_of(x))])
-    dilations = {} if a["padding_algorithm"] == "SAME" else {"dilations": a["dilations"]}
-    return g("Conv", x, weight, group=a["groups"], **dilations, **window)
-
-
-def _conv_transpose(g: Graph, a: Attributes, x: Value, weight: Value, size: Numbers) -> Any:
-    if as_list(size) or a["padding_algorithm"] == "SAME":
-        raise Unsupported("with output_size or SAME padding")
-    extra = {"output_padding": a["output_padding"]} if a["output_padding"] else {}
-    return g(
-        "ConvTranspose",
-        x,
-        weight,
-        group=a["groups"],
-        dilations=a["dilations"],
-        **_window(a, x, [1, 1]),
-        **extra,
-    )
-
-
-def _pool(g: Graph, a: Attributes, x: Value, kernel: Numbers | None = None) -> Any:
-    size = a["kernel_size"] if kernel is None else as_list(kernel)
-    kind = "Max" if a["pooling_type"] == "max" else "Average"
-    if a["global_pooling"] or a["adaptive"]:
-        return layers.adaptive_pool(g, kind, x, [1] if a["global_pooling"] else size)
-    window = _window(a, x, size)
-    if a["ceil_mode"] and "pads" in window:
-        pads = window["pads"]
-        for axis, (k, step, before, after) in enumerate(
-            zip(size, a["strides"], pads, pads[len(size) :], strict=False), 2
-        ):
-            if (
-                after + step > k
-                and -(-((n := extent_of(x, axis) + before) + after - k) // step) * step >= n
-            ):
-                raise Unsupported("with a last window that lies in the padding")
-    counts = {"count_include_pad": int(not a["exclusive"])} if kind == "Average" else {}
-    return g(
-        f"{kind}Pool",
-        x,
-        kernel_shape=size,
-        ceil_mode=int(a["ceil_mode"]),
-        **counts,
-        **window,
-    )
-
-
-def _batch_norm(
-    g: Graph,
-    a: Attributes,
-    x: Value,
-    mean: Value,
-    variance: Value,
-    scale: Value | None,
-    bias: Value | None,
-) -> Any:
-    if not (a["use_global_stats"] or (a["is_test"] and not a["trainable_statistics"])):
-        raise Unsupported("in training mode")
-    scale, bias = (v or g("Expand", k, g("Shape", mean)) for v, k in ((scale, 1), (bias, 0)))
-    return g("BatchNormalization", x, scale, bias, mean, variance, epsilon=a["epsilon"])
-
-
 def _layer_norm(g: Graph, a: Attributes, x: Value, scale: Value | None, bias: Value | None) -> Any:
     shape = g("Shape", x, start=a["begin_norm_axis"])
     scale = g("Expand", 1, shape) if scale is None else g("Reshape", scale, shape)
@@ -245,36 +153,6 @@ def _layer_norm(g: Graph, a: Attributes, x: Value, scale: Value | None, bias: Va
         axis=a["begin_norm_axis"],
         epsilon=a["epsilon"],
     )
-
-
-def _prelu(g: Graph, a: Attributes, x: Value, slope: Value) -> Any:
-    return g(
-        "PRelu", x, layers.per_channel(g, slope, rank_of(x)) if a["mode"] == "channel" else slope
-    )
-
-
-def _pad3d(g: Graph, a: Attributes, x: Value, pads: Numbers) -> Any:
-    """Paddle has a pair for each axis, from the last one."""
-    ordered = g("Gather", vector(g, pads), [4, 2, 0, 5, 3, 1])
-    return g("Pad", x, ordered, a["pad_value"], [2, 3, 4], mode=_PAD_MODES[a["mode"]])
-
-
-def _resize(
-    g: Graph,
-    a: Attributes,
-    x: Value,
-    size: Value | None,
-    sizes: Numbers | None,
-    scale: Value | None,
-) -> Any:
-    is_nearest = a["interp_method"] == "nearest"
-    mode = "asymmetric" if is_nearest or a["align_mode"] else "pytorch_half_pixel"
-    mode = "align_corners" if a["align_corners"] else mode
-    fixed_size = a["out_h"] > 0 and not a["scale"] and g.constant([a["out_h"], a["out_w"]])
-    if given := sizes or size or fixed_size:
-        return layers.resize(g, x, vector(g, given), is_nearest, mode)
-    factors = a["scale"] if scale is None else np.resize(fixed(scale), 2)
-    return layers.resize(g, x, None, is_nearest, mode, factors)
 
 
 def _dropout(g: Graph, a: Attributes, x: Value, seed: Value | None, share: Value) -> Any:
@@ -330,6 +208,7 @@ def _one_hot(g: Graph, a: Attributes, x: Value, depth: Value) -> Any:
 _OPERATORS: dict[str, Converter] = {
     **layers.COMMON,
     **INDEXING,
+    **SPATIAL,
     **direct("assign:Identity numel:Size share_data:Identity"),
     **{
         name: promoted(op)
@@ -349,10 +228,6 @@ _OPERATORS: dict[str, Converter] = {
         for op in ("And", "Or", "Xor", "Not")
     },
     **{name: _reduce(f"Reduce{name.title()}") for name in ("sum", "mean", "max", "min", "prod")},
-    **dict.fromkeys(["conv2d", "conv3d", "depthwise_conv2d"], _spatial(_conv)),
-    **dict.fromkeys(["conv2d_transpose", "depthwise_conv2d_transpose"], _spatial(_conv_transpose)),
-    **dict.fromkeys(["pool2d", "pool3d"], _spatial(_pool)),
-    **dict.fromkeys(["nearest_interp", "bilinear_interp"], _spatial(_resize)),
     **dict.fromkeys(["shape", "shape64"], lambda g, a, x: g.cast(g("Shape", x))),
     "add_n": lambda g, a, xs: layers.added(g, *xs),
     "amax": _reduce("ReduceMax"),
@@ -367,9 +242,6 @@ _OPERATORS: dict[str, Converter] = {
     "pad": lambda g, a, x, value: g(
         "Pad", x, a["paddings"][::2] + a["paddings"][1::2], _scalar(g, value)
     ),
-    "pixel_shuffle": _spatial(
-        lambda g, a, x: g("DepthToSpace", x, blocksize=a["upscale_factor"], mode="CRD")
-    ),
     "roll": _roll,
     "unstack": _unbind,
     "all": _reduce("ReduceMin"),
@@ -378,7 +250,6 @@ _OPERATORS: dict[str, Converter] = {
     "argmax": _arg("ArgMax"),
     "argmin": _arg("ArgMin"),
     "assign_value": lambda g, a, *_: listed(g, a),
-    "batch_norm": _spatial(_batch_norm),
     "bmm": plain("MatMul"),
     "broadcast_tensors": _broadcast,
     "builtin.combine": lambda g, a, *xs: list(xs),
@@ -403,11 +274,6 @@ _OPERATORS: dict[str, Converter] = {
     "gelu": lambda g, a, x: g("Gelu", x, approximate="tanh" if a["approximate"] else "none"),
     "greater_equal": _compare("GreaterOrEqual"),
     "greater_than": _compare("Greater"),
-    "group_norm": _spatial(
-        lambda g, a, x, scale, bias: layers.affine(
-            g, layers.group_norm(g, x, a["groups"], a["epsilon"]), scale, bias, rank_of(x)
-        )
-    ),
     "hardsigmoid": plain("HardSigmoid", alpha="slope", beta="offset"),
     "hardtanh": lambda g, a, x: g("Clip", x, a["t_min"], a["t_max"]),
     "instance_norm": lambda g, a, x, scale, bias: layers.affine(
@@ -422,10 +288,8 @@ _OPERATORS: dict[str, Converter] = {
     "matmul": lambda g, a, x, y: layers.matmul(g, x, y, a["transpose_x"], a["transpose_y"]),
     "nonzero": lambda g, a, x: g("Transpose", g("NonZero", x)),
     "not_equal": _compare("Equal", negates=True),
-    "pad3d": _spatial(_pad3d),
     "parameter": lambda g, a: g.constant(a["value"]),
     "pow": lambda g, a, x: g("Pow", x, a["y"]),
-    "prelu": _spatial(_prelu),
     "relu6": lambda g, a, x: g("Clip", x, 0, 6),
     "remainder": layers.remainder,
     "reshape": lambda g, a, x, shape: g("Reshape", x, vector(g, shape)),
@@ -438,9 +302,7 @@ _OPERATORS: dict[str, Converter] = {
         "Split", x, outputs=a["num"], num_outputs=a["num"], axis=as_list(axis)[0]
     ),
     "squeeze": _squeeze,
-    "stack": lambda g, a, xs: g(
-        "Concat", *(g("Unsqueeze", x, [a["axis"]]) for x in xs), axis=a["axis"]
-    ),
+    "stack": lambda g, a, xs: layers.stack(g, a, *xs),
     "swish": layers.COMMON["silu"],
     "tile": _tile,
     "topk": lambda g, a, x, k: g(

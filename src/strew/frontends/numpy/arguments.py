@@ -1,19 +1,11 @@
 """Checks on the arguments that several array functions have."""
 
-from collections.abc import Iterable
-
 from strew.errors import DTypeError, InputError
 from strew.ir import algebra, dtypes
 from strew.ir.composer import Composer
 from strew.ir.dtypes import DType
-from strew.ir.expr import Expr, Op, const
-from strew.ir.reductions import REDUCTIONS, Reduction
-
-
-def reduction(name: str, others: Iterable[str] = ()) -> Reduction:
-    if name not in REDUCTIONS:
-        raise InputError(f"reduce must be one of {', '.join([*REDUCTIONS, *others])}, got {name!r}")
-    return REDUCTIONS[name]
+from strew.ir.expr import ONE, Expr, Op, Shape, const
+from strew.ir.reductions import Reduction
 
 
 def converted(value: Expr, dtype: DType, name: str) -> Expr:
@@ -44,3 +36,12 @@ def check_conversion(source: DType, target: DType, name: str) -> None:
     ranks = [order.index(kind) for kind in kinds if kind in order]
     if source != target and (len(ranks) < 2 or ranks[0] > ranks[1]):
         raise DTypeError(f"{name} must be {target} or convert to it safely, got {source}")
+
+
+def check_leading(compose: Composer, name: str, own: Shape, shape: Shape) -> None:
+    """That an argument has the first extents of a shape, or 1 in their place."""
+    if len(own) > len(shape):
+        raise InputError(f"{name} must have at most {len(shape)} axes, got {len(own)}")
+    fits = (algebra.equal(a, b) for a, b in zip(own, shape, strict=False) if a is not ONE)
+    message = f"{name} must have the leading extents of {{}}, or 1 in their place, got {{}}"
+    compose.require(algebra.all_of(fits), message, shape, own)

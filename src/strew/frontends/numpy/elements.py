@@ -1,7 +1,7 @@
 """The scatters and gathers that ONNX also has."""
 
-from strew.frontends.numpy.arguments import reduction, update_of
-from strew.ir import indexing, movement, subscripts
+from strew.frontends.numpy.arguments import update_of
+from strew.ir import indexing, movement, reductions, subscripts
 from strew.ir.composer import Composer
 from strew.ir.expr import Buffer, const, load, variables
 from strew.ir.indexing import Selection
@@ -16,7 +16,7 @@ def _scatter(
     include_self: bool,
 ) -> Buffer:
     value = subscripts.assigned(compose, updates, selection.shape, "updates")
-    how = reduction(reduce)
+    how = reductions.named(reduce)
     value = update_of(compose, value, data.dtype, how, "updates")
     return compose.write(indexing.assign(data, selection, value, how, include_self, is_wide=True))
 
@@ -26,12 +26,8 @@ def _tuples(
 ) -> Selection:
     """The length of a tuple decides a rank, so each length has a plan of its own."""
     if indices.rank:
-        source = indices
-        indices = compose.read(
-            movement.Read(
-                shape := (*source.shape[:-1], const(length)), load(source, variables(shape))
-            )
-        )
+        shape = (*indices.shape[:-1], const(length))
+        indices = compose.read(movement.Read(shape, load(indices, variables(shape))))
     return indexing.tuples(data, indices, batch_dims)
 
 

@@ -6,8 +6,8 @@ Segments come as an `index` that broadcasts to the source, or an `indptr` that n
 from collections.abc import Sequence
 
 from strew.errors import InputError
-from strew.frontends.numpy.arguments import reduction
-from strew.ir import algebra, dtypes, indexing, movement
+from strew.frontends.numpy.arguments import check_leading
+from strew.ir import algebra, indexing, movement, reductions
 from strew.ir.algebra import cast, less, where
 from strew.ir.composer import Composer
 from strew.ir.dtypes import INT64
@@ -22,17 +22,9 @@ _WITH_ARG = {"argmin": MIN, "argmax": MAX}
 _STD_EPSILON = 1e-6  # the package adds it to the count
 
 
-def _check_broadcast(compose: Composer, name: str, own: Shape, shape: Shape) -> None:
-    if len(own) > len(shape):
-        raise InputError(f"{name} must have at most the {len(shape)} axes of src, got {len(own)}")
-    fits = (algebra.equal(a, b) for a, b in zip(own, shape, strict=False) if a is not ONE)
-    message = f"{name} must have the extents {{}}, or 1 in their place, got {{}}"
-    compose.require(algebra.all_of(fits), message, shape[: len(own)], own)
-
-
 def _by_index(compose: Composer, shape: Shape, axis: int, index: Buffer, size: Expr) -> Segments:
     indexing.check_index_type(index, "index")
-    _check_broadcast(compose, "index", index.shape, shape[axis:] if index.rank == 1 else shape)
+    check_leading(compose, "index", index.shape, shape[axis:] if index.rank == 1 else shape)
     return Segments(compose, shape, axis, index, size)
 
 
@@ -40,7 +32,7 @@ def _pointer_axis(compose: Composer, src: Buffer, indptr: Buffer) -> int:
     indexing.check_index_type(indptr, "indptr")
     if not 0 < indptr.rank <= src.rank:
         raise InputError(f"indptr must have from 1 to {src.rank} axes, got {indptr.rank}")
-    _check_broadcast(compose, "indptr", indptr.shape[:-1], src.shape)
+    check_leading(compose, "indptr", indptr.shape[:-1], src.shape)
     return indptr.rank - 1
 
 
@@ -57,7 +49,7 @@ def _ranks(compose: Composer, indptr: Buffer, length: Expr) -> Buffer:
 def _reduced(segments: Segments, src: Buffer, axis: int, reduce: str) -> Sequence[Buffer]:
     if reduce in _WITH_ARG:
         return segments.winners(element(src), _WITH_ARG[reduce], src.shape[axis])
-    return [segments.reduce(element(src), reduction(reduce))]
+    return [segments.reduce(element(src), reductions.named(reduce))]
 
 
 def scatter(
@@ -79,7 +71,7 @@ def scatter(
 
 def _deviations(compose: Composer, segments: Segments, value: Expr, lost: int) -> list[Buffer]:
     """The standard deviations. Where they are 0, so is their gradient."""
-    wide = cast(value, dtypes.computing(value.dtype))
+    wide = algebra.widened(value)
     distance = algebra.sub(wide, segments.own(segments.reduce(wide, MEAN)))
     squares = segments.reduce(algebra.mul(distance, distance), SUM)
     count = cast(algebra.maximum(difference(segments.counts(), const(lost)), ONE), wide.dtype)

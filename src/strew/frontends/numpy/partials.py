@@ -3,9 +3,8 @@
 The first tensor of a state counts the updates. The others are the reduction's accumulators.
 """
 
-from strew.frontends.numpy.arguments import reduction
 from strew.frontends.numpy.segments import ARGS, segments_of
-from strew.ir import algebra, dtypes, reductions
+from strew.ir import algebra, reductions
 from strew.ir.composer import Composer
 from strew.ir.dtypes import DType
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, load, variables
@@ -25,8 +24,8 @@ def begin(
         best, positions = segments.winners(value, ARGS[reduce], ZERO)
         return [counts, best, compose.map(lambda position: total(position, start), positions)]
     if reduce == "logsumexp":
-        return [counts, segments.logsumexp(algebra.cast(value, dtypes.computing(value.dtype)))]
-    how = reduction(reduce, [*ARGS, "logsumexp"])
+        return [counts, segments.logsumexp(algebra.widened(value))]
+    how = reductions.named(reduce, others=[*ARGS, "logsumexp"])
     if how is REPLACE:
         return [counts, segments.reduce(value, how)]
     sums = (
@@ -49,7 +48,7 @@ def merge(compose: Composer, reduce: str, size: Expr, ids: Buffer, **state: Buff
         return [*merged, best, compose.read(Read(rows.shape, position))]
     if reduce == "logsumexp":
         return [*merged, segments.logsumexp(element(first))]
-    combine = reduction(reduce).combine
+    combine = reductions.named(reduce).combine
     if combine is None:
         return [*merged, segments.reduce(element(first), REPLACE)]
     how = reductions.combining(combine)
@@ -61,5 +60,7 @@ def finish(compose: Composer, reduce: str, dtype: DType, **state: Buffer) -> Buf
     counts, first, *others = state.values()
     totals = [element(compose.conform(part, first.shape)) for part in (first, *others)]
     count = load(compose.conform(counts, first.shape[:1]), variables(first.shape)[:1])
-    value = reduction(reduce).finish(totals, count, dtype) if reduce == "mean" else totals[-1]
+    value = (
+        reductions.named(reduce).finish(totals, count, dtype) if reduce == "mean" else totals[-1]
+    )
     return compose.read(Read(first.shape, algebra.cast(value, dtype)))

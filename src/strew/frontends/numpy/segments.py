@@ -7,10 +7,10 @@ and `order` sorts the ids.
 import numpy as np
 
 from strew.errors import InputError
-from strew.frontends.numpy.arguments import converted, reduction
-from strew.ir import algebra, dtypes, facts, indexing, movement
+from strew.frontends.numpy.arguments import check_leading, converted
+from strew.ir import algebra, dtypes, facts, indexing, movement, reductions
 from strew.ir.composer import Composer
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Groups, Shape, load
+from strew.ir.expr import ZERO, Buffer, Expr, Groups, Shape, load
 from strew.ir.movement import normalize_axis
 from strew.ir.reductions import MAX, MIN
 from strew.ir.segments import Segments, ids_from_offsets
@@ -68,7 +68,7 @@ def segment_reduce(
         return segments.logsumexp(value)
     if reduce in ARGS:
         return segments.winners(value, ARGS[reduce], ZERO)[1]
-    return segments.reduce(value, reduction(reduce, [*ARGS, "logsumexp"]))
+    return segments.reduce(value, reductions.named(reduce, others=[*ARGS, "logsumexp"]))
 
 
 def segment_softmax(
@@ -113,9 +113,9 @@ def propagate(
     if weight is not None:
         factor = _weight(compose, weight, segments.domain[axis:], edges)
         value = algebra.mul(
-            *map(_product_type, (converted(factor, dtypes.computing(x.dtype), "weight"), value))
+            *map(algebra.widened, (converted(factor, dtypes.computing(x.dtype), "weight"), value))
         )
-    reduced = segments.reduce(value, reduction(reduce))
+    reduced = segments.reduce(value, reductions.named(reduce))
     return (
         reduced
         if value.dtype == x.dtype
@@ -123,18 +123,9 @@ def propagate(
     )
 
 
-def _product_type(value: Expr) -> Expr:
-    return algebra.cast(value, dtypes.computing(value.dtype))
-
-
 def _weight(compose: Composer, weight: Buffer, domain: Shape, edges: Buffer | None) -> Expr:
     """Its axes are the edges' and the first ones after that, as for one weight for each head."""
-    shape = tuple(var.extent for var in domain)
-    if weight.rank > len(shape):
-        raise InputError(f"weight must have at most {len(shape)} axes, got {weight.rank}")
-    fits = (algebra.equal(a, b) for a, b in zip(weight.shape, shape, strict=False) if a is not ONE)
-    message = "weight must have the leading extents of {}, or 1 in their place, got {}"
-    compose.require(algebra.all_of(fits), message, shape, weight.shape)
+    check_leading(compose, "weight", weight.shape, tuple(var.extent for var in domain))
     edge = domain[0] if edges is None else algebra.cast(load(edges, domain[:1]), dtypes.INT64)
     return load(weight, (edge, *domain[1:])[: weight.rank])
 

@@ -1,7 +1,7 @@
 """`at(data)[key]`. A key's form is fixed in the plan; its arrays and slice bounds are not."""
 
-from strew.frontends.numpy.arguments import reduction, update_of
-from strew.ir import algebra, dtypes, indexing, subscripts
+from strew.frontends.numpy.arguments import update_of
+from strew.ir import algebra, dtypes, indexing, reductions, subscripts
 from strew.ir.composer import Composer
 from strew.ir.expr import Buffer, Expr, const, load, variables
 from strew.ir.facts import element
@@ -51,7 +51,7 @@ def update(
     values: Buffer,
     **arrays: Buffer,
 ) -> Buffer:
-    key, how = _key(form, bounds, arrays), reduction(reduce)
+    key, how = _key(form, bounds, arrays), reductions.named(reduce)
     indexing.check_reduction(how, data.dtype)
     mask = None if values.rank else _only_mask(compose, data, key)
     if mask and (mask.rank == data.rank or compose.program.is_for_graph):  # nothing need be counted

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir
 
-from strew.frontends.onnx.loading import nested_nodes, subgraphs
+from strew.frontends.onnx.graphs import nested_nodes, subgraphs
 
 
 def value_names(model: onnx_ir.Model) -> set[str | None]:

@@ -8,7 +8,7 @@ import onnx_ir
 
 from strew.frontends.onnx.call import Call, Lowering, NotDescribed
 from strew.ir import algebra, bounds, dtypes, host, movement
-from strew.ir.algebra import add, apply, div, less, less_equal, maximum, minimum, mul, where
+from strew.ir.algebra import apply, div, less, less_equal, maximum, minimum, mul, where
 from strew.ir.dtypes import DType, Kind
 from strew.ir.expr import ZERO, Expr, Op, const
 from strew.ir.movement import Read
@@ -64,16 +64,11 @@ def _unary(kinds: tuple[Kind, ...], op: Op) -> Lowering:
 
 def _in_float32(compute: Callable[[Expr], Expr], value: Expr) -> Expr:
     """One operator rounds once, however many steps it takes."""
-    wide = dtypes.FLOAT32 if dtypes.is_half(value.dtype) else value.dtype
-    return algebra.cast(compute(algebra.cast(value, wide)), value.dtype)
+    return algebra.cast(compute(algebra.widened(value)), value.dtype)
 
 
 def _reciprocal(value: Expr) -> Expr:
     return div(const(1, value.dtype), value)
-
-
-def _sigmoid(value: Expr) -> Expr:
-    return _reciprocal(add(const(1, value.dtype), apply(Op.EXP, apply(Op.NEG, value))))
 
 
 def _leaky_relu(call: Call, value: Expr) -> Expr:
@@ -177,7 +172,7 @@ ELEMENTWISE: dict[str, Lowering] = {
     "Exp": _unary(_FLOAT, Op.EXP),
     "Greater": _plain(_NUMBER, lambda a, b: less(b, a)),
     "GreaterOrEqual": _plain(_NUMBER, lambda a, b: less_equal(b, a)),
-    "IsNaN": _plain(_FLOAT, lambda x: algebra.negate(algebra.equal(x, x))),
+    "IsNaN": _plain(_FLOAT, algebra.is_nan),
     "LeakyRelu": _pointwise(_FLOAT, _leaky_relu),
     "Less": _plain(_NUMBER, less),
     "LessOrEqual": _plain(_NUMBER, less_equal),
@@ -191,7 +186,7 @@ ELEMENTWISE: dict[str, Lowering] = {
     "Pow": _pointwise(None, _power),
     "Reciprocal": _plain(_FLOAT, _reciprocal),
     "Relu": _plain(_NUMBER, lambda x: maximum(x, const(0, x.dtype))),
-    "Sigmoid": _plain(_FLOAT, functools.partial(_in_float32, _sigmoid)),
+    "Sigmoid": _plain(_FLOAT, functools.partial(_in_float32, algebra.sigmoid)),
     "Sqrt": _unary(_FLOAT, Op.SQRT),
     "Sub": _chain(_NUMBER, Op.SUB),
     "Sum": _chain(_FLOAT, Op.ADD),

@@ -1,7 +1,6 @@
 """Opens a model from a path, bytes or a proto, or says why it cannot."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,8 @@ import onnx_ir
 from google.protobuf.message import DecodeError
 
 from strew.errors import ModelError
+from strew.frontends.onnx.graphs import subgraphs
+from strew.frontends.onnx.weights import attach, external_tensors, weights_folder
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -29,7 +30,7 @@ def read_proto(source: ModelSource, folder: Path | None = None) -> tuple[onnx.Mo
         _parse(proto, source, _subject(source))
     elif isinstance(source, str | os.PathLike):
         _parse(proto, Path(source).read_bytes(), _subject(source))
-        folder = _weights_folder(proto, Path(source))
+        folder = weights_folder(proto, Path(source))
     else:
         raise TypeError(
             f"expected a path, bytes or an onnx.ModelProto, got {type(source).__name__}"
@@ -53,70 +54,12 @@ def load_model(source: ModelSource, folder: Path | None = None) -> onnx_ir.Model
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     _check_depth(model.graph, subject)
     for tensor in external_tensors(model):
-        _attach(tensor, folder)
+        attach(tensor, folder)
     return model
-
-
-def fed_inputs(model: onnx_ir.Model) -> list[onnx_ir.Value]:
-    """From IR version 4 on, an initializer that is also an input is only that input's default."""
-    return [v for v in model.graph.inputs if v.const_value is None or model.ir_version >= 4]
-
-
-def subgraphs(node: onnx_ir.Node) -> Iterator[onnx_ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.is_ref():
-            continue
-        if attribute.type is onnx_ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
-        elif attribute.type is onnx_ir.AttributeType.GRAPHS:
-            yield from attribute.as_graphs()
-
-
-def nested_nodes(node: onnx_ir.Node) -> Iterator[onnx_ir.Node]:
-    """The nodes in a node's subgraphs, at any depth."""
-    for graph in subgraphs(node):
-        yield from graph.all_nodes()
-
-
-def captured(node: onnx_ir.Node) -> list[onnx_ir.Value]:
-    """The outer values that a node's subgraphs use."""
-    inner = [graph for owner in (node, *nested_nodes(node)) for graph in subgraphs(owner)]
-    used = [value for child in nested_nodes(node) for value in child.inputs if value is not None]
-    used += [value for graph in inner for value in graph.outputs]
-    local = {value for graph in inner for value in (*graph.inputs, *graph.initializers.values())}
-    local.update(value for child in nested_nodes(node) for value in child.outputs)
-    return [value for value in dict.fromkeys(used) if value not in local]
-
-
-def external_tensors(model: onnx_ir.Model) -> Iterator[onnx_ir.ExternalTensor]:
-    for top in (model.graph, *(function.graph for function in model.functions.values())):
-        tensors = [v.const_value for g in (top, *top.subgraphs()) for v in g.initializers.values()]
-        tensors += [a.value for node in top.all_nodes() for a in node.attributes.values()]
-        yield from (tensor for tensor in tensors if isinstance(tensor, onnx_ir.ExternalTensor))
-
-
-def stored_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
-    """The tensors whose data lies in another file."""
-    tensors = onnx.external_data_helper._get_all_tensors(proto)
-    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
 
 def _subject(source: ModelSource) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else "the model"
-
-
-def _weights_folder(proto: onnx.ModelProto, path: Path) -> Path:
-    """In a download cache, a model and its weights are links to files that lie together."""
-    folder, real = path.absolute().parent, path.resolve().parent
-    if not path.is_symlink():
-        return folder
-    entries = [e for t in stored_tensors(proto) for e in t.external_data if e.key == "location"]
-    targets = [(folder / entry.value).resolve() for entry in entries]
-    if not targets or not all(target.is_relative_to(real) for target in targets):
-        return folder
-    for entry, target in zip(entries, targets, strict=True):
-        entry.value = target.relative_to(real).as_posix()
-    return real
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
@@ -147,15 +90,3 @@ def _check_depth(graph: onnx_ir.Graph, subject: str) -> None:
         level = [inner for outer in level for node in outer for inner in subgraphs(node)]
     if level:
         raise ModelError(f"{subject} nests subgraphs more than {MAX_SUBGRAPH_DEPTH} deep")
-
-
-def _attach(tensor: onnx_ir.ExternalTensor, folder: Path) -> None:
-    tensor.base_dir = folder
-    path = (folder / tensor.location).resolve()
-    subject = f"the weights of {tensor.name!r}"
-    if not path.is_relative_to(folder.resolve()):
-        raise ModelError(f"{subject} lie outside the model's folder, in {path}")
-    if not path.is_file():
-        raise ModelError(f"{subject} are missing: there is no file {path}")
-    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-        raise ModelError(f"{subject} are cut short in {path}")

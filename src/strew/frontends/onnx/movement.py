@@ -10,8 +10,8 @@ from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, varia
 from strew.ir.facts import element
 from strew.ir.movement import Read, Span, normalize_axis
 from strew.ir.polynomial import difference, product, total
-from strew.ir.program import table
 from strew.ir.statements import Requirement
+from strew.ir.vectors import table
 
 # A longer Concat is a list of results, not an index.
 _MAX_PIECES = 32

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -13,16 +13,17 @@ from strew.errors import ModelError, StrewError, at_node
 from strew.frontends.onnx import bodies, editing, inference
 from strew.frontends.onnx.call import Call, Lowering, NotDescribed, label_of
 from strew.frontends.onnx.elementwise import ELEMENTWISE, REAL
+from strew.frontends.onnx.graphs import captured, fed_inputs, is_op, subgraphs
 from strew.frontends.onnx.indexing import GATHERS, SCATTERS
-from strew.frontends.onnx.loading import captured, fed_inputs, subgraphs
 from strew.frontends.onnx.movement import MEASURES, MOVEMENTS
 from strew.ir import dtypes
 from strew.ir.dtypes import Array
 from strew.ir.expr import Buffer, Expr, Op, Value, const
 from strew.ir.indexing import Write
 from strew.ir.movement import Read
-from strew.ir.program import MAX_EXPRESSION, MAX_VECTOR, Program
+from strew.ir.program import MAX_EXPRESSION, Program
 from strew.ir.statements import Opaque
+from strew.ir.vectors import MAX_VECTOR
 
 INDEXING: dict[str, Lowering] = {**GATHERS, **SCATTERS}
 _LOWERINGS: dict[str, Lowering] = {**ELEMENTWISE, **MEASURES, **MOVEMENTS, **INDEXING}
@@ -30,10 +31,6 @@ _LOWERINGS: dict[str, Lowering] = {**ELEMENTWISE, **MEASURES, **MOVEMENTS, **IND
 MAX_RANK = 32
 # An extent that takes more nodes than this to spell gets a symbol instead.
 _MAX_EXTENT_SIZE = 150
-
-
-def is_op(node: onnx_ir.Node, op_types: Iterable[str]) -> bool:
-    return node.domain == "" and node.op_type in op_types
 
 
 class Extension(Protocol):

@@ -1,0 +1,49 @@
+"""Weights that lie in files of their own."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx.external_data_helper
+import onnx_ir
+
+from strew.errors import ModelError
+
+
+def external_tensors(model: onnx_ir.Model) -> Iterator[onnx_ir.ExternalTensor]:
+    for top in (model.graph, *(function.graph for function in model.functions.values())):
+        tensors = [v.const_value for g in (top, *top.subgraphs()) for v in g.initializers.values()]
+        tensors += [a.value for node in top.all_nodes() for a in node.attributes.values()]
+        yield from (tensor for tensor in tensors if isinstance(tensor, onnx_ir.ExternalTensor))
+
+
+def stored_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
+    """The tensors whose data lies in another file."""
+    tensors = onnx.external_data_helper._get_all_tensors(proto)
+    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+
+
+def weights_folder(proto: onnx.ModelProto, path: Path) -> Path:
+    """In a download cache, a model and its weights are links to files that lie together."""
+    folder, real = path.absolute().parent, path.resolve().parent
+    if not path.is_symlink():
+        return folder
+    entries = [e for t in stored_tensors(proto) for e in t.external_data if e.key == "location"]
+    targets = [(folder / entry.value).resolve() for entry in entries]
+    if not targets or not all(target.is_relative_to(real) for target in targets):
+        return folder
+    for entry, target in zip(entries, targets, strict=True):
+        entry.value = target.relative_to(real).as_posix()
+    return real
+
+
+def attach(tensor: onnx_ir.ExternalTensor, folder: Path) -> None:
+    tensor.base_dir = folder
+    path = (folder / tensor.location).resolve()
+    subject = f"the weights of {tensor.name!r}"
+    if not path.is_relative_to(folder.resolve()):
+        raise ModelError(f"{subject} lie outside the model's folder, in {path}")
+    if not path.is_file():
+        raise ModelError(f"{subject} are missing: there is no file {path}")
+    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise ModelError(f"{subject} are cut short in {path}")
