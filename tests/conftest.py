@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import strew  # noqa: F401  (turns ONNX Runtime's telemetry off before anything loads it)
 from strew.arrays import plans
-from strew.backends.cpu import kernel, machine, schedules, sorting
+from strew.backends.cpu import kernel, machine, schedules, sorting, tiling
 
 # Triton reads this as it is imported. With a GPU, `make gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -54,6 +54,9 @@ def low_thresholds(monkeypatch, fresh_plans):
     monkeypatch.setattr(schedules, "_UPDATES_PER_COPY", 8)
     monkeypatch.setattr(kernel, "_TASK_WORK", 8)
     monkeypatch.setattr(sorting, "_KEYS_PER_TASK", 4)
+    monkeypatch.setattr(tiling, "TILE", 4)
+    monkeypatch.setattr(tiling, "MIN_LINES", 5)
+    monkeypatch.setattr(tiling, "_LINE_BYTES", 16)
     monkeypatch.setattr(machine, "_MIN_HUB", 4)
     monkeypatch.setattr(machine.Cpu, "piece", 4)
     monkeypatch.setattr(machine.Cpu, "long_group", 12)

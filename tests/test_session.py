@@ -234,7 +234,8 @@ def test_weights_are_held_once(tmp_path, monkeypatch, external):
     session = assert_matches_ort(path, feed, tolerance=1e-4)
     gc.collect()
     assert models[0]() is None
-    shared = [step._shared for step, *_ in session._plan._steps if hasattr(step, "_shared")]
+    steps = [step for step, *_ in session._plan._chain.links]
+    shared = [step._session._borrowed for step in steps if hasattr(step, "_session")]
     assert [len(values) for values in shared] == [1, 1, 0]
     assert shared[0][0].data_ptr() == shared[1][0].data_ptr()
 

@@ -11,6 +11,7 @@ from strew.backends.shared.actions import Replay
 from strew.backends.shared.compiler import Compiler
 from strew.backends.shared.machine import Machine
 from strew.errors import StrewError, at_node
+from strew.ir import movement
 from strew.ir.composer import Composer
 from strew.ir.dtypes import INT64, DType
 from strew.ir.expr import ZERO, Buffer, Expr, Op, const, node
@@ -18,6 +19,7 @@ from strew.ir.host import Env
 from strew.ir.program import Program
 from strew.ir.statements import Loop
 from strew.passes.fusion import index_checks
+from strew.passes.layout import follow_strides
 from strew.runtime.routine import Routine
 
 Lowering = Callable[..., Buffer | Sequence[Buffer]]
@@ -36,6 +38,7 @@ class Layout(NamedTuple):
     dtype: DType
     shape: tuple[int | None, ...]  # as a rule, only extents of 1 are known
     repeats: tuple[bool, ...] | None = None  # which strides are 0; None if dense and row-major
+    order: tuple[int, ...] | None = None  # of its axes in memory, if they are transposed
 
 
 class Form(NamedTuple):
@@ -47,8 +50,12 @@ class Form(NamedTuple):
 
     def layout(self, is_exact: bool) -> Layout:
         shape = tuple(extent if is_exact or extent == 1 else None for extent in self.shape)
-        repeats = None if self.strides is None else tuple(not step for step in self.strides)
-        return Layout(self.dtype, shape, repeats)
+        if (strides := self.strides) is None:
+            return Layout(self.dtype, shape)
+        moving = [axis for axis, step in enumerate(strides) if step and self.shape[axis] > 1]
+        order = movement.with_moved(len(shape), sorted(moving, key=lambda a: -abs(strides[a])))
+        repeats = tuple(not step for step in strides)
+        return Layout(self.dtype, shape, repeats, None if order == tuple(sorted(order)) else order)
 
 
 class Signature(NamedTuple):
@@ -88,7 +95,7 @@ class Traced:
             program.add(replace(check, requires=write.requires, operands=write.operands))
             program.outputs.append(check.out)
         program.statements.append(write)
-        result.strides = out.strides
+        result.strides, result.order = out.strides, out.order
         self.buffers.append(result)
 
     def extents(self, numbers: Sequence[int], arrays: Sequence[Any]) -> Env:
@@ -110,7 +117,9 @@ class Plan(Traced):
     def __init__(self, signature: Signature, machine: Machine) -> None:
         super().__init__(signature)
         donated = frozenset(self.buffers[: signature.in_place])
-        self.run = Routine(self.program, Compiler(machine), donated)
+        self.routine = Routine(
+            follow_strides(self.program, self.buffers), Compiler(machine), donated
+        )
 
 
 traced_for = functools.lru_cache(_MAX_PLANS)(Traced)
@@ -138,10 +147,10 @@ class Bound:
         self._calls += 1
         if self._calls == 2:
             with contextlib.suppress(StrewError, MemoryError):  # the run itself will report it
-                self.replay = self.plan.run.replay(self._symbols, self.plan.buffers)
+                self.replay = self.plan.routine.replay(self._symbols, self.plan.buffers)
         env = self._symbols.copy()
         env.update(zip(self.plan.buffers, arrays, strict=False))
-        return self.plan.run(env)
+        return self.plan.routine.run(env)
 
 
 def remember(key: Hashable, bound: Bound) -> Bound:
@@ -186,7 +195,7 @@ def _buffer(program: Program, name: str, layout: Layout) -> Buffer:
     buffer = program.buffer(
         name, layout.dtype, (None if n is None else const(n) for n in layout.shape)
     )
-    buffer.shows_units = True
+    buffer.shows_units, buffer.order = True, layout.order
     if layout.repeats is not None:
         steps = program.buffer(f"{name}.strides", INT64, [None])
         buffer.strides = tuple(

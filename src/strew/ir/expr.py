@@ -96,6 +96,7 @@ class Buffer(Value):
         self.ascends = False  # known to be in order along the last axis
         self.groups: Groups | None = None
         self.strides: Shape | None = None  # in elements; None if dense and row-major
+        self.order: tuple[int, ...] | None = None  # of its axes by falling stride; only a hint
         self.shows_units = False  # an extent of 1 is a constant, so its symbols never are 1
         self.shape = tuple(
             node(Op.DIM, (), INT64, (self, axis)) if extent is None else extent
@@ -105,6 +106,11 @@ class Buffer(Value):
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def axes_in_memory(self) -> tuple[int, ...]:
+        """From the outermost."""
+        return self.order or tuple(range(self.rank))
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:

@@ -78,6 +78,12 @@ def transpose(source: Buffer, axes: Sequence[int]) -> Read:
     return Read(shape, load(source, (placed[axis] for axis in range(source.rank))))
 
 
+def with_moved(rank: int, moved: Sequence[int]) -> tuple[int, ...]:
+    """All axes: these in this order, and the others where they are."""
+    ordered = iter(moved)
+    return tuple(next(ordered) if axis in moved else axis for axis in range(rank))
+
+
 def reshape(source: Buffer, shape: Shape) -> Read:
     fits = Requirement(
         equal(product(*source.shape), product(*shape)),

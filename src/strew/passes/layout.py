@@ -1,10 +1,10 @@
 """Lays each scatter's result out like its neighbours, so that transposes around it cancel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from strew.ir import algebra, facts, movement
-from strew.ir.expr import ONE, Op, variables
+from strew.ir.expr import ONE, Buffer, Op, find, variables
 from strew.ir.program import Program, redefined
 from strew.ir.statements import Gather, Scatter
 
@@ -34,6 +34,36 @@ def absorb_transposes(
     return result
 
 
+def follow_strides(program: Program, given: Sequence[Buffer]) -> Program:
+    """Updates that lie transposed are reduced as they lie. The result is transposed afterwards."""
+    if not any(buffer.order for buffer in given):
+        return program
+    result = program.emptied()
+    for statement in program.statements:
+        if isinstance(statement, Scatter) and statement.out not in given:
+            scatter = statement.rewritten(result.expand)
+            if axes := _order_of_updates(scatter):
+                _add_transposed(result, scatter, axes)
+                continue
+        result.add(statement)
+    return result
+
+
+def _order_of_updates(scatter: Scatter) -> tuple[int, ...] | None:
+    """The result's axes, in the order in which a transposed input has them in memory."""
+    if scatter.base.has(Op.LOAD) or scatter.reduce.is_dense:
+        return None
+    moving = [axis for axis, coord in enumerate(scatter.coords) if coord.variables]
+    for read in find(Op.LOAD, scatter.value):
+        source: Buffer = read.payload
+        place = {v: k for k, a in enumerate(source.order or ()) for v in read.args[a].variables}
+        if all(scatter.coords[axis].variables <= place.keys() for axis in moving):
+            ranks = {a: min(place[var] for var in scatter.coords[a].variables) for a in moving}
+            if (ordered := sorted(moving, key=ranks.__getitem__)) != moving:
+                return movement.with_moved(scatter.out.rank, ordered)
+    return None
+
+
 def _order_of_base(scatter: Scatter) -> tuple[int, ...] | None:
     """The result's axes, in the order in which the base has them in memory."""
     if scatter.base.op is not Op.LOAD:
@@ -45,8 +75,7 @@ def _order_of_base(scatter: Scatter) -> tuple[int, ...] | None:
         return None
     if axes := facts.permutation(scatter.base, domain):
         return _inverse(axes)
-    ordered = iter(sorted(moving, key=lambda axis: place[domain[axis]]))
-    return tuple(next(ordered) if axis in moving else axis for axis in range(len(domain)))
+    return movement.with_moved(len(domain), sorted(moving, key=lambda axis: place[domain[axis]]))
 
 
 def _inverse(axes: tuple[int, ...]) -> tuple[int, ...]:

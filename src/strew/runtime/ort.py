@@ -153,8 +153,12 @@ def _from_value(value: onnxruntime.OrtValue) -> Array:
 class Runner:
     """A session, called with NumPy arrays of any type and raising Strew's errors."""
 
-    def __init__(self, model: bytes | Path, settings: onnxruntime.SessionOptions) -> None:
+    def __init__(
+        self, model: bytes | Path, settings: onnxruntime.SessionOptions, borrowed: object = None
+    ) -> None:
+        """`borrowed` holds memory that the session reads, and so must live as long."""
         self._session = session = _open(model, settings)
+        self._borrowed = borrowed
         self._run = session._sess.run  # without a layer that checks the names again
         self.output_names = [output.name for output in session.get_outputs()]
         declared = (*session.get_inputs(), *session.get_outputs())

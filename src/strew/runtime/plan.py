@@ -19,16 +19,16 @@ from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.loading import load_model
 from strew.frontends.onnx.reader import Reader
 from strew.ir import dtypes, printer
-from strew.ir.expr import Buffer, Expr, Value
+from strew.ir.expr import Buffer, Expr
 from strew.ir.host import Env
 from strew.ir.statements import Gather, Opaque, Positions, Statement
 from strew.passes.fusion import Fused, fuse
 from strew.passes.layout import absorb_transposes
 from strew.passes.nesting import merge_nested_writes
 from strew.runtime import ort
-from strew.runtime.segments import Segment, SegmentStep, Weights
+from strew.runtime.segments import Segment, SegmentStep, Sessions, Weights
 from strew.runtime.staging import Stage, stage
-from strew.runtime.steps import Binding, KernelStep, Step, bind
+from strew.runtime.steps import Chain, KernelStep, Step, bind, last_uses
 
 
 def read(model: onnx_ir.Model) -> Reader:
@@ -71,38 +71,27 @@ class Plan:
         partition = fuse(program, _can_delegate)
         self._bindings, stages = stage(program, partition, _is_deferred)
         self.inputs = program.inputs
-        self._outputs = [partition.resolve(output) for output in program.outputs]
-        made = {value for s in stages for value in s.makes}
-        # The caller's own arrays, weights and repeats are copied, so that every result is its own.
-        self._copied = [
-            position
-            for position, output in enumerate(self._outputs)
-            if output not in made or output in self._outputs[:position]
-        ]
         self.description = [_describe(s.work) for s in stages]
+        outputs = [partition.resolve(output) for output in program.outputs]
+        made = {value for s in stages for value in s.makes}
 
-        held = [*self._outputs, *(source for _, source, _ in self._bindings)]
-        held += [
-            v for s in stages if isinstance(s.work, Fused) or _is_deferred(s.work) for v in s.reads
-        ]
+        ours = [s for s in stages if not isinstance(s.work, Segment)]
+        held = [*outputs, *(source for _, source, _ in self._bindings)]
+        held += [value for s in ours for value in s.reads]
         held = [v for v in dict.fromkeys([*held, *self.inputs]) if v in reader.tensors]
         in_segments = [v for s in stages if not isinstance(s.work, Fused) for v in s.reads]
         weights = Weights(reader, [*held, *in_segments])
         self._initial: Env = {value: weights.array(value) for value in held}
 
-        last_use = {value: s for s in stages for value in (*s.makes, *s.reads)}
         compiler = Compiler(Cpu(pool(threads)))
-        self._pool = pool(threads)
-        self._steps: list[tuple[Step, bool, list[Binding], list[Value]]] = []
+        sessions = Sessions(reader, partition, weights, pool(threads), is_alone=len(stages) == 1)
+        self._chain = Chain(outputs, made, copy.deepcopy)
         checked: set[Expr] = set()
         trusted = {s.work.out for s in stages if isinstance(s.work, Fused)}
         trusted.update(value for value in (*self.inputs, *held) if isinstance(value, Buffer))
-        for current in stages:
+        deaths = last_uses([[*s.reads, *s.makes] for s in stages], made, outputs)
+        for current, dead in zip(stages, deaths, strict=True):
             work = current.work
-            dead = [
-                v for v in (*current.reads, *current.makes) if v in made and last_use[v] is current
-            ]
-            dead = [value for value in dict.fromkeys(dead) if value not in self._outputs]
             step: Step
             if isinstance(work, Fused):
                 requires = [pair for pair in work.requires if pair[0].condition not in checked]
@@ -116,26 +105,14 @@ class Plan:
             elif isinstance(work, Statement):
                 step = _DeferredStep(work, current, reader, threads)
             else:
-                step = SegmentStep(work, reader, partition, weights, threads, len(stages) == 1)
-            follows_kernel = isinstance(step, SegmentStep) and len(stages) > 1
-            self._steps.append((step, follows_kernel, current.bindings, dead))
+                step = SegmentStep(work, sessions)
+            self._chain.links.append((step, current.bindings, dead))
 
     def run(self, given: Env) -> list[Any]:
         """The outputs, from a contiguous array of the declared type and shape for each input."""
         env = {**self._initial, **given}
         bind(self._bindings, env)
-        for step, needs_processors, bindings, dead in self._steps:
-            if needs_processors:
-                self._pool.rest()
-            step(env)
-            if bindings:
-                bind(bindings, env)
-            for value in dead:
-                del env[value]
-        results = [env[output] for output in self._outputs]
-        for position in self._copied:
-            results[position] = copy.deepcopy(results[position])
-        return results
+        return self._chain(env)
 
 
 def _can_delegate(statement: Statement) -> bool:

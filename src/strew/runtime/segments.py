@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir
 
+from strew.backends.cpu.threads import Pool
 from strew.errors import BadIndexError, ModelError
 from strew.frontends.onnx.inference import ExtentNames
 from strew.frontends.onnx.reader import Reader
@@ -60,47 +61,87 @@ class Weights:
         return is_plain and self._users[value] > 1 and tensor.nbytes > _COPIED_BYTES
 
 
-class SegmentStep:
+class Sessions:
+    """Opens the sessions of one model's segments."""
+
     def __init__(
-        self,
-        segment: Segment,
-        reader: Reader,
-        partition: Partition,
-        weights: Weights,
-        threads: int,
-        is_alone: bool,
+        self, reader: Reader, partition: Partition, weights: Weights, pool: Pool, is_alone: bool
     ) -> None:
-        constants = [
-            value for value in segment.uses(partition) if value in reader.program.constants
-        ]
-        self._inputs = [value for value in segment.uses(partition) if value not in constants]
+        self.reader, self.partition, self.pool = reader, partition, pool
+        self._weights, self._is_alone = weights, is_alone
+        self._declared_names = reader.declared_names()
+        self._taken = {value.name for value in reader.values.values()}
+        self._external = next(external_tensors(reader.model), None)
+
+    def open(
+        self, segment: Segment, inputs: Sequence[Value], measured: Sequence[Value]
+    ) -> ort.Runner:
+        """Its outputs are the segment's own, then the shapes of `measured`."""
+        reader, graph = self.reader, self._graph(segment, inputs, measured)
+        settings, borrowed = ort.options(self.pool.threads), []
+        if not self._is_alone:
+            ort.share_processors(settings)
+        if self._external is not None:
+            ort.set_weights_folder(settings, self._external.base_dir)
+        for value in filter(reader.program.constants.__contains__, segment.uses(self.partition)):
+            onnx_ir.serde.serialize_tensor_into(graph.initializer.add(), reader.tensors[value])
+            graph.initializer[-1].name = value.name
+            if self._weights.is_shared(value):
+                borrowed.append(ort.to_value(self._weights.array(value)))
+                settings.add_initializer(value.name, borrowed[-1])
+        model = ort.assemble(graph, reader.model.opset_imports).SerializeToString()
+        del graph
+        return ort.Runner(model, settings, borrowed)
+
+    def _graph(
+        self, segment: Segment, inputs: Sequence[Value], measured: Sequence[Value]
+    ) -> onnx.GraphProto:
+        reader, partition = self.reader, self.partition
+        graph, names = onnx.GraphProto(name="segment"), ExtentNames(self._declared_names)
+
+        def declaration(value: Value) -> onnx.ValueInfoProto:
+            return onnx.ValueInfoProto(name=value.name, type=reader.type_of(value, names))
+
+        for value in inputs:
+            if reader.type_of(value, names) is None:
+                raise ModelError(f"the type of {value.name!r} is neither declared nor inferable")
+            graph.input.append(declaration(value))
+        operands = dict.fromkeys(o for statement in segment.statements for o in statement.operands)
+        for twin in filter(partition.aliases.__contains__, operands):
+            source = partition.resolve(twin).name
+            graph.node.append(onnx.helper.make_node("Identity", [source], [twin.name]))
+        for node in dict.fromkeys(statement.origin for statement in segment.statements):
+            onnx_ir.serde.serialize_node_into(graph.node.add(), node)
+            graph.node[-1].ClearField("metadata_props")
+        inner = (r for s in segment.statements for r in s.results if r not in segment.outputs)
+        graph.value_info.extend(declaration(value) for value in inner if isinstance(value, Buffer))
+        graph.output.extend(map(declaration, segment.outputs))
+        for value in measured:
+            name = f"{value.name}#shape"
+            while name in self._taken:
+                name += "#"
+            graph.node.append(onnx.helper.make_node("Shape", [value.name], [name]))
+            graph.output.add(name=name)
+        return graph
+
+
+class SegmentStep:
+    def __init__(self, segment: Segment, sessions: Sessions) -> None:
+        constants = sessions.reader.program.constants
+        self._inputs = [v for v in segment.uses(sessions.partition) if v not in constants]
         self._outputs = list(segment.outputs)
         measured = list(dict.fromkeys(dim.payload[0] for dim in segment.dims))
         self._dims = [
             (d, len(self._outputs) + measured.index(d.payload[0]), d.payload[1])
             for d in segment.dims
         ]
-
-        graph = _graph(segment, reader, partition, self._inputs, measured)
-        settings = ort.options(threads)
-        if not is_alone:
-            ort.share_processors(settings)
-        if (external := next(external_tensors(reader.model), None)) is not None:
-            ort.set_weights_folder(settings, external.base_dir)
-        self._shared = []  # ONNX Runtime borrows these
-        for value in constants:
-            onnx_ir.serde.serialize_tensor_into(graph.initializer.add(), reader.tensors[value])
-            graph.initializer[-1].name = value.name
-            if weights.is_shared(value):
-                self._shared.append(ort.to_value(weights.array(value)))
-                settings.add_initializer(value.name, self._shared[-1])
-        model = ort.assemble(graph, reader.model.opset_imports).SerializeToString()
-        del graph
-        self._session = ort.Runner(model, settings)
-        self._report = _InputIndexReport(segment, reader)
+        self._session = sessions.open(segment, self._inputs, measured)
+        self._report = _InputIndexReport(segment, sessions.reader)
+        self._pool = sessions.pool
 
     def __call__(self, env: Env) -> None:
         feed = {value.name: env[value] for value in self._inputs}
+        self._pool.rest()
         try:
             results = self._session.run(feed)
         except BadIndexError:
@@ -109,43 +150,6 @@ class SegmentStep:
         env.update(zip(self._outputs, results, strict=False))
         for dim, position, axis in self._dims:
             env[dim] = int(results[position][axis])
-
-
-def _graph(
-    segment: Segment,
-    reader: Reader,
-    partition: Partition,
-    inputs: Sequence[Value],
-    measured: Sequence[Value],
-) -> onnx.GraphProto:
-    """Its outputs are the segment's own, then the shapes of `measured`."""
-    graph, names = onnx.GraphProto(name="segment"), ExtentNames(reader.declared_names())
-
-    def declaration(value: Value) -> onnx.ValueInfoProto:
-        return onnx.ValueInfoProto(name=value.name, type=reader.type_of(value, names))
-
-    for value in inputs:
-        if reader.type_of(value, names) is None:
-            raise ModelError(f"the type of {value.name!r} is neither declared nor inferable")
-        graph.input.append(declaration(value))
-    operands = dict.fromkeys(o for statement in segment.statements for o in statement.operands)
-    for twin in filter(partition.aliases.__contains__, operands):
-        source = partition.resolve(twin).name
-        graph.node.append(onnx.helper.make_node("Identity", [source], [twin.name]))
-    for node in dict.fromkeys(statement.origin for statement in segment.statements):
-        onnx_ir.serde.serialize_node_into(graph.node.add(), node)
-        graph.node[-1].ClearField("metadata_props")
-    inner = (r for s in segment.statements for r in s.results if r not in segment.outputs)
-    graph.value_info.extend(declaration(value) for value in inner if isinstance(value, Buffer))
-    graph.output.extend(map(declaration, segment.outputs))
-    taken = {value.name for value in reader.values.values()}
-    for value in measured:
-        name = f"{value.name}#shape"
-        while name in taken:
-            name += "#"
-        graph.node.append(onnx.helper.make_node("Shape", [value.name], [name]))
-        graph.output.add(name=name)
-    return graph
 
 
 class _InputIndexReport:

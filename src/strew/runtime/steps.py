@@ -2,9 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from strew.backends.shared.actions import Action, IndexFault
 from strew.backends.shared.compiler import Compiler
@@ -34,6 +34,42 @@ def bind(bindings: Iterable[Binding], env: Env) -> None:
         env[symbol] = (
             array.shape[position] if symbol.op is Op.DIM else int(array.reshape(-1)[position])
         )
+
+
+class Chain:
+    """Steps in order. After each, some symbols become known, and some values are dropped."""
+
+    def __init__(
+        self, outputs: Sequence[Value], made: Container[Value], copy: Callable[[Any], Any]
+    ) -> None:
+        self.links: list[tuple[Step, list[Binding], list[Value]]] = []
+        self._outputs, self._copy = outputs, copy
+        # The caller's own arrays, weights and repeats are copied, so that every result is its own.
+        firsts = {output: position for position, output in reversed(list(enumerate(outputs)))}
+        self.copied = [k for k, out in enumerate(outputs) if out not in made or firsts[out] < k]
+
+    def __call__(self, env: Env) -> list[Any]:
+        for step, bindings, dead in self.links:
+            step(env)
+            if bindings:
+                bind(bindings, env)
+            for value in dead:
+                del env[value]
+        results = [env[output] for output in self._outputs]
+        for position in self.copied:
+            results[position] = self._copy(results[position])
+        return results
+
+
+def last_uses(
+    uses: Sequence[Sequence[Value]], made: Container[Value], outputs: Iterable[Value]
+) -> list[list[Value]]:
+    """For each step, the values that a step made and that nothing needs after it."""
+    seen, dead = set(outputs), []
+    for used in reversed(uses):
+        dead.append([value for value in dict.fromkeys(used) if value in made and value not in seen])
+        seen.update(used)
+    return dead[::-1]
 
 
 def symbols_of(fused: Fused) -> list[Expr]:

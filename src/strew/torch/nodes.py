@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from strew.frontends.aten import dense
 from strew.frontends.aten.operators import INDEXING
+from strew.ir import movement
 
 _ARITHMETIC_TYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
@@ -111,8 +112,8 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     moving = [
         axis for axis, extent in enumerate(tensor.shape) if not statically_known_true(extent == 1)
     ]
-    ordered = iter(sorted(moving, key=lambda axis: -typical(tensor.stride(axis))))
-    return [next(ordered) if axis in moving else axis for axis in range(tensor.dim())]
+    moving.sort(key=lambda axis: -typical(tensor.stride(axis)))
+    return list(movement.with_moved(tensor.dim(), moving))
 
 
 def _is_restrided(node: Node) -> bool:

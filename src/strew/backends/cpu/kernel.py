@@ -7,7 +7,7 @@ be 0 or 1, and prefetching.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from strew.backends.cpu import jit
+from strew.backends.cpu import jit, tiling
 from strew.backends.cpu.codegen import compile_nest
 from strew.backends.cpu.threads import Pool
 from strew.backends.shared.actions import Action, Launch
@@ -31,10 +31,21 @@ Fixed = tuple[tuple[Expr, int], ...]  # parameters, with the values that are com
 
 class Kernel:
     def __init__(self, nest: Nest, pool: Pool) -> None:
+        self._nest, self._pool = nest, pool
         self._pieces = [_Piece(piece, pool) for piece in _split_cases(nest, _MAX_PIECES)]
+        self._crossings = tiling.crossings(nest) if len(self._pieces) == 1 else []
+        if self._crossings:
+            self._crosses = host.evaluator([test for _, test in self._crossings])
+        self._tiled: dict[int, list[_Piece]] = {}
 
     def bind(self, sizes: Env) -> list[Action]:
-        return [action for piece in self._pieces for action in piece.bind(sizes)]
+        pieces = self._pieces
+        if self._crossings and 1 in (crosses := self._crosses(sizes)):
+            axis, _ = self._crossings[crosses.index(1)]
+            if axis not in self._tiled:
+                self._tiled[axis] = [_Piece(n, self._pool) for n in tiling.tiled(self._nest, axis)]
+            pieces = self._tiled[axis]
+        return [action for piece in pieces for action in piece.bind(sizes)]
 
 
 def _split_cases(nest: Nest, pieces: int) -> Iterator[Nest]:

@@ -53,8 +53,10 @@ class CpuScatter(ScatterRunner):
             steps *= 2
         if self._is_injective or steps < TINY or not size:
             return directly()
-        is_dense = self._has_rows and is_whole and rows <= updates * MAX_ROWS_PER_UPDATE
         repeats = points // size
+        # Where few updates win, finding them pays even if their rows lie across the memory.
+        has_rows = self._has_rows or (repeats > 1 and scatter.reduce.combine is None)
+        is_dense = has_rows and is_whole and rows <= updates * MAX_ROWS_PER_UPDATE
         large = repeats // _UPDATES_PER_LARGE_COPY
         large = min(_MAX_LARGE_CHUNKS, 2 * steps // TINY, large + (large == 1))
         is_wide = row_bytes >= _LINE_BYTES

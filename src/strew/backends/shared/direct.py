@@ -21,11 +21,12 @@ from strew.ir.statements import Gather, Scatter
 
 def in_memory_order(scatter: Scatter) -> Scatter:
     """The loops in the order of the result's axes. Updates that can meet keep their order."""
-    free = facts.separated(scatter)
+    depth = scatter.out.axes_in_memory.index
+    free = {var: depth(axis) for var, axis in facts.separated(scatter).items()}
     moving = [axis for axis, c in enumerate(scatter.coords) if not c.variables <= free.keys()]
     steering = {var for axis in moving for var in scatter.coords[axis].variables}
     # A loop that an index also runs along stays where it is, so that the index is read in order.
-    pinned = min(moving, default=0)
+    pinned = min(map(depth, moving), default=0)
     order = sorted(scatter.domain, key=lambda v: pinned if v in steering else free.get(v, pinned))
     domain, (value, *coords) = loops.reorder(
         scatter.domain, (scatter.value, *scatter.coords), order

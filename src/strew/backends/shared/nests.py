@@ -35,7 +35,10 @@ class Nest:
 
     @staticmethod
     def of(gather: Gather, work: Expr | None = None) -> "Nest":
-        return Nest(gather.domain, element(gather.out), gather.value, gather.out.rank, work=work)
+        domain, exprs = gather.domain, [element(gather.out), gather.value]
+        if gather.out.order:
+            domain, (*exprs,) = loops.reorder(domain, exprs, [domain[a] for a in gather.out.order])
+        return Nest(domain, exprs[0], exprs[1], gather.out.rank, work=work)
 
 
 @dataclass(frozen=True)

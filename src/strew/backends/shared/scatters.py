@@ -73,7 +73,7 @@ class ScatterRunner(abc.ABC):
             self._donor = None
         self._is_injective = facts.is_injective(scatter)
         self._is_single_step = facts.combines_in_place(scatter)
-        self._has_rows = scatter.out.rank - 1 in rows.axes.values() or not rows.axes
+        self._has_rows = not rows.axes or scatter.out.axes_in_memory[-1] in rows.axes.values()
         extents, _, count = rows.identity
         self._sizes = host.evaluator(
             [product(*extents), count, rows.width, product(*scatter.out.shape), rows.is_whole]
