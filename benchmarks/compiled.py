@@ -2,18 +2,16 @@
 
 import multiprocessing
 import re
-import resource
 import statistics
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import click
 import torch
 from torch_geometric import nn
-from workloads import THREADS
+from workloads import THREADS, added_peak
 
 from strew.checking import timing
 from strew.commands import display
@@ -62,12 +60,7 @@ def peak(name: str, backend: str) -> float:
     if backend != "eager":
         module = torch.compile(module, backend=backend, dynamic=True)
     training(module, args[0][:100].clone(), args[1][:, :900] % 100)
-    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    for _ in range(2):
-        training(module, *args)
-    highest = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(highest[1]) / 1024 - before / 2**20
+    return added_peak(partial(training, module, *args))
 
 
 @click.command()

@@ -1,5 +1,7 @@
 """The models to measure and their inputs, from a folder of .onnx files with a feeds.py."""
 
+import re
+import resource
 import runpy
 from pathlib import Path
 
@@ -37,3 +39,13 @@ def with_hubs(nodes: int, shape: tuple[int, ...]) -> np.ndarray:
     return np.stack(
         [rng.choice(rng.permutation(nodes), shape[1], p=weights / weights.sum()) for _ in "st"]
     )
+
+
+def added_peak(call) -> float:
+    """The most MiB that two calls add to the resident memory of this process."""
+    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    for _ in range(2):
+        call()
+    highest = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(highest[1]) / 1024 - before / 2**20
