@@ -1,7 +1,10 @@
 """The `strew` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import contextlib
+import gc
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,17 @@ _target = click.option(
     help="What will run the result.",
 )
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+@contextlib.contextmanager
+def _loading() -> Iterator[None]:
+    """Libraries are no garbage. Walking them again and again takes a third of a short run."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _Group(click.Group):
@@ -61,8 +75,8 @@ def main() -> None:
 @_threads
 def run(model: Path, inputs: Path | None, outputs: Path | None, threads: int | None) -> None:
     """Run a model once: an ONNX file, a Paddle .json file or a OneFlow folder."""
-    from strew.commands.run import run_model
-
+    with _loading():
+        from strew.commands.run import run_model
     run_model(model, inputs, outputs, threads)
 
 
@@ -72,8 +86,8 @@ def run(model: Path, inputs: Path | None, outputs: Path | None, threads: int | N
 @_threads
 def bench(model: Path, inputs: Path | None, threads: int | None) -> None:
     """Time a model in Strew and in ONNX Runtime, and compare the results."""
-    from strew.commands.bench import bench_model
-
+    with _loading():
+        from strew.commands.bench import bench_model
     bench_model(model, inputs, threads)
 
 
@@ -88,8 +102,8 @@ def optimize(
     model: Path, out: Path, inputs: Path | None, target: str, verify: bool, as_json: bool
 ) -> None:
     """Write standard ONNX without the needless scatters, and with the racy ones repaired."""
-    from strew.commands.optimize import optimize_model
-
+    with _loading():
+        from strew.commands.optimize import optimize_model
     optimize_model(model, out, inputs, target, verify, as_json)
 
 
@@ -99,8 +113,8 @@ def optimize(
 @_as_json
 def explain(model: Path, target: str, as_json: bool) -> None:
     """Show each scatter as the loop that it means, and what `optimize` would do with it."""
-    from strew.commands.optimize import explain_model
-
+    with _loading():
+        from strew.commands.optimize import explain_model
     explain_model(model, target, as_json)
 
 
@@ -110,14 +124,14 @@ def explain(model: Path, target: str, as_json: bool) -> None:
 @_optional_inputs
 def verify(a: Path, b: Path, inputs: Path | None) -> None:
     """Check that model B computes what model A does, at several sizes."""
-    from strew.commands.optimize import verify_models
-
+    with _loading():
+        from strew.commands.optimize import verify_models
     verify_models(a, b, inputs)
 
 
 @main.command()
 def demo() -> None:
     """Run and optimize a small graph network, beside ONNX Runtime."""
-    from strew.commands.demo import run_demo
-
+    with _loading():
+        from strew.commands.demo import run_demo
     run_demo()

@@ -100,7 +100,13 @@ class Plan:
                 trusted.update(unverified)
                 spare = frozenset(buffer for buffer in work.reads if buffer in dead)
                 step = KernelStep(
-                    work, program, compiler, spare=spare, requires=requires, unverified=unverified
+                    work,
+                    program,
+                    compiler,
+                    spare=spare,
+                    requires=requires,
+                    share=1 / len(ours),
+                    unverified=unverified,
                 )
             elif isinstance(work, Statement):
                 step = _DeferredStep(work, current, reader, threads)

@@ -20,7 +20,8 @@ from strew.passes.fusion import Fused
 # A symbol, with the value whose shape or contents give it, and the axis or flat position there.
 Binding = tuple[Expr, Value, int]
 
-_REMEMBERED_SIZES = 32
+# Sets of sizes that the kernels of a plan remember, in all and at least each. One takes about 1 kB.
+_REMEMBERED_SIZES, _LEAST_REMEMBERED = 4096, 32
 
 
 class Step(Protocol):
@@ -113,9 +114,14 @@ class KernelStep:
         *,
         spare: frozenset[Buffer],
         requires: Sequence[tuple[Requirement, str]],
+        share: float = 0,
         unverified: Sequence[Buffer] = (),
     ) -> None:
-        """`unverified` are the tensors whose shapes another runtime decided."""
+        """`unverified` are the tensors whose shapes another runtime decided.
+
+        `share` is its part of the sizes that its plan may remember.
+        """
+        self._capacity = max(share * _REMEMBERED_SIZES, _LEAST_REMEMBERED)
         loop, epilogue = (
             _detached(part) if part else None for part in (fused.loop, fused.epilogue)
         )
@@ -137,7 +143,7 @@ class KernelStep:
         try:
             actions = self._bound.get(sizes)
             if actions is None:
-                if len(self._bound) >= _REMEMBERED_SIZES:
+                if len(self._bound) >= self._capacity:
                     self._bound.clear()
                 actions = self._bound[sizes] = self.bind(env)
             for action in actions:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 from strew.backends.cpu import jit
 from strew.backends.cpu.assembler import Assembler, Operand
@@ -13,7 +14,7 @@ _DONE, _FAULT = 32, 33
 FIRST_WORKER, WORKER_WORDS = 48, 16
 LOCK, _ASLEEP, _NEXT_TASK, _LAST_TASK = 0, 1, 8, 9  # of each thread. The caller is the last.
 # Words of a job. The kernel's integers follow.
-_STATE, _KERNEL, _TASKS, _INTEGERS = range(4)
+_STATE, _KERNEL, _TASKS, INTEGERS = range(4)
 _FAULTED = 1
 _METH_FASTCALL = 0x80
 # Pauses that an idle worker spends looking for the next kernel: some tens of microseconds.
@@ -36,13 +37,19 @@ def _permanent(text: str, name: str) -> int:
     return compiled.address
 
 
-new_function = python_function(
+_new_function = python_function(
     "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )
 
 
+def launcher(start_workers: Callable[[], None]) -> Callable[..., int]:
+    """`launch(words, kernel, *arrays)`, built in: a call through ctypes outlasts a small kernel."""
+    launch: Callable[..., int] = _new_function(_definition(), start_workers, None)
+    return launch
+
+
 @functools.cache
-def launcher() -> int:
+def _definition() -> int:
     """The address of a PyMethodDef: name, code, flags and documentation."""
     name = b"launch"
     code = _permanent(_joined(_entry_text(), _launcher_text(), _member_text()), "enter")
@@ -136,29 +143,29 @@ def _job_word(code: Assembler, job: str, word: int, type_: str = "i64") -> str:
 def _run_task(code: Assembler, job: str, arrays: str, task: str) -> str:
     """Gives whether the task reported a fault."""
     kernel, tasks = _job_word(code, job, _KERNEL, "ptr"), _job_word(code, job, _TASKS)
-    integers = code.address("i64", job, _INTEGERS)
+    integers = code.address("i64", job, INTEGERS)
     fault = code(f"call i32 {kernel}(ptr {arrays}, ptr {integers}, i64 {task}, i64 {tasks})")
     return code(f"icmp ne i32 {fault}, 0")
 
 
 def _entry_text() -> str:
     """Python's way in. Starts the workers if they are needed, and releases the interpreter."""
-    code = Assembler("ptr @enter(ptr %held, ptr %arrays, i64 %count)")
+    code = Assembler("ptr @enter(ptr %start_workers, ptr %arguments, i64 %count)")
 
     def python(result: str, name: str, *args: str) -> str:
         return code(f"call {result} {_python_address(name)}({', '.join(args)})")
 
-    packed, start = (python("ptr", "PyTuple_GetItem", "ptr %held", f"i64 {k}") for k in (0, 1))
+    packed, arrays = code("load ptr, ptr %arguments"), code.address("ptr", "%arguments", 2)
     job = python("ptr", "PyBytes_AsString", f"ptr {packed}")
     state = _State(code, _job_word(code, job, _STATE, "ptr"))
     is_shared = state.test("sgt", _job_word(code, job, _TASKS), 1)
     with code.when(is_shared), code.when(state.test("slt", state.get(WORKERS))):
-        result = python("ptr", "PyObject_CallNoArgs", f"ptr {start}")
+        result = python("ptr", "PyObject_CallNoArgs", "ptr %start_workers")
         with code.when(code(f"icmp eq ptr {result}, null")):
             code.leave("ret ptr null")
         code.do(f"call void {_python_address('Py_DecRef')}(ptr {result})")
     thread = python("ptr", "PyEval_SaveThread")
-    status = code(f"call i64 @launch(ptr {job}, ptr %arrays)")
+    status = code(f"call i64 @launch(ptr {job}, ptr {arrays})")
     code.do(f"call void {_python_address('PyEval_RestoreThread')}(ptr {thread})")
     code.do(f"ret ptr {python('ptr', 'PyLong_FromLongLong', f'i64 {status}')}")
     return code.text()

@@ -10,7 +10,7 @@ from dataclasses import replace
 from strew.backends.cpu import jit, tiling
 from strew.backends.cpu.codegen import compile_nest
 from strew.backends.cpu.threads import Pool
-from strew.backends.shared.actions import Action, Launch
+from strew.backends.shared.actions import Action, Launch, Operands
 from strew.backends.shared.nests import FlatNest, Nest, flatten
 from strew.ir import algebra, host, loops, polynomial
 from strew.ir.expr import ONE, ZERO, Expr, Op, const, find, walk
@@ -45,6 +45,8 @@ class Kernel:
             if axis not in self._tiled:
                 self._tiled[axis] = [_Piece(n, self._pool) for n in tiling.tiled(self._nest, axis)]
             pieces = self._tiled[axis]
+        if len(pieces) == 1:
+            return pieces[0].bind(sizes)
         return [action for piece in pieces for action in piece.bind(sizes)]
 
 
@@ -68,7 +70,7 @@ def _split_cases(nest: Nest, pieces: int) -> Iterator[Nest]:
 class _Piece:
     def __init__(self, nest: Nest, pool: Pool) -> None:
         self._pool = pool
-        self._buffers = nest.buffers
+        self._operands = Operands(nest.buffers)
         self._flat, atoms = flatten(nest)
         points = product(*(var.extent for var in nest.domain))
         work = product(nest.work or points, const(_cost(nest)))
@@ -86,19 +88,20 @@ class _Piece:
         fixed = self._fixed(params, work) if self._widths or self._strides else ()
         variant = fixed, tables > _CACHED_BYTES
         compiled = self._variants.get(variant) or self._compile(*variant)
-        if not tasks:
-            most = self._pool.threads * _TASKS_PER_THREAD if self._pool.threads > 1 else 1
-            tasks = min(most, work // _TASK_WORK, points // grain) or 1
-        return [Launch(self._pool.job(compiled, params, tasks), self._buffers)]
+        if not tasks and work > _TASK_WORK and self._pool.threads > 1:
+            tasks = min(self._pool.threads * _TASKS_PER_THREAD, work // _TASK_WORK, points // grain)
+        return [Launch(self._pool.job(compiled, params, tasks or 1), self._operands)]
 
     def _fixed(self, params: list[int], work: int) -> Fixed:
         """The parameters to compile in, with their values. None of them changes a result."""
-        strides = tuple((p, params[p.payload[0]]) for p in self._strides)
-        strides = tuple((param, value) for param, value in strides if value in (0, 1))
-        widths = tuple((param, params[param.payload[0]]) for param in self._widths)
+        strides = tuple(
+            [(p, value) for p in self._strides if 0 <= (value := params[p.payload[0]]) < 2]
+        )
+        widths = tuple([(param, params[param.payload[0]]) for param in self._widths])
         if widths not in self._known_widths:
-            is_narrow = all(0 <= value <= _MAX_SPECIAL_WIDTH for _, value in widths)
-            if 4 * work < _TASK_WORK or len(self._known_widths) >= MAX_WIDTHS or not is_narrow:
+            if 4 * work < _TASK_WORK or len(self._known_widths) >= MAX_WIDTHS:
+                return strides
+            if not all(0 <= value <= _MAX_SPECIAL_WIDTH for _, value in widths):
                 return strides
             self._known_widths.add(widths)
         return strides + widths

@@ -52,7 +52,16 @@ class Cpu(Machine):
 
     def positions(self, mask: Array) -> Array:
         flat = np.flatnonzero(mask)
-        return flat[None] if mask.ndim == 1 else np.stack(np.unravel_index(flat, mask.shape))
+        if mask.ndim == 1:
+            return flat[None]
+        # NumPy divides by one number in vectors, several times as fast as `unravel_index`.
+        found = self.memory.empty((mask.ndim, len(flat)), flat.dtype)
+        for axis in reversed(range(1, mask.ndim)):
+            outer, own, extent = found[axis - 1], found[axis], mask.shape[axis]
+            np.floor_divide(flat, extent, out=outer)
+            np.subtract(flat, np.multiply(outer, extent, out=own), out=own)
+            flat = outer.copy() if axis > 1 else outer
+        return found
 
     def running_sum(self, values: Array) -> Array:
         return np.cumsum(values, -1, out=values)

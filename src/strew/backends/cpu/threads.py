@@ -10,11 +10,12 @@ own work, and would otherwise hold the processors.
 """
 
 import ctypes
+import functools
 import numbers
 import os
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -83,12 +84,14 @@ class Pool:
     def job(self, kernel: jit.Compiled, integers: Sequence[int], tasks: int) -> Job:
         """A function that runs every task on its arguments, arrays. It gives nonzero for a fault.
 
-        It is a built-in function, since a call through ctypes costs more than a small kernel.
+        It holds the kernel, whose code would otherwise be freed.
         """
-        words = (self._address, kernel.address, tasks, *integers)
-        held = struct.pack(f"{len(words)}q", *words), self._start_workers, kernel
-        job: Job = dispatch.new_function(dispatch.launcher(), held, None)
-        return job
+        words = _packer(len(integers))(self._address, kernel.address, tasks, *integers)
+        return functools.partial(self._launch, words, kernel)
+
+    @functools.cached_property
+    def _launch(self) -> Job:
+        return dispatch.launcher(self._start_workers)
 
     def rest(self) -> None:
         """Tell idle workers to sleep now: other threads are about to need the processors."""
@@ -115,6 +118,11 @@ class Pool:
             for _ in range(self.threads - 1):
                 # Where the system has no more threads to give, the others do the work.
                 start(dispatch.worker(), self._address)
+
+
+@functools.cache
+def _packer(integers: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{dispatch.INTEGERS + integers}q").pack
 
 
 _pools: dict[tuple[int, ctypes.CDLL | None], Pool] = {}

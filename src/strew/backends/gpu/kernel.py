@@ -12,7 +12,7 @@ import triton.language
 
 from strew.backends.gpu import codegen
 from strew.backends.gpu.arithmetic import stored_type
-from strew.backends.shared.actions import Action, Launch
+from strew.backends.shared.actions import Action, Launch, Operands
 from strew.backends.shared.nests import Nest, flatten, simplified
 from strew.ir import algebra, host
 from strew.ir.dtypes import DType
@@ -73,7 +73,7 @@ class Kernel:
             launch(*pointers, fault, *params, rows, columns, **OPTIONS)
             return 0 if fault is None else int(fault)
 
-        return [Launch(job, self._buffers)]
+        return [Launch(job, Operands(self._buffers))]
 
     def _tiling(self, extents: tuple[int, ...]) -> tuple[int, int, int]:
         """A block's rows and columns, and the number of blocks."""

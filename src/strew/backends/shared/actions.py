@@ -63,14 +63,20 @@ class Release:
             env.pop(buffer, None)
 
 
-class Launch:
-    __slots__ = ("_arrays", "buffers", "job")
+class Operands:
+    """The buffers of a kernel, in the order of its arguments."""
 
-    def __init__(self, job: Job, buffers: Sequence[Buffer]) -> None:
-        self.job, self.buffers, self._arrays = job, buffers, _picker(buffers)
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self.buffers, self.arrays = buffers, _picker(buffers)
+
+
+@dataclass(slots=True)
+class Launch:
+    job: Job
+    operands: Operands
 
     def __call__(self, env: Env) -> None:
-        if self.job(*self._arrays(env)):
+        if self.job(*self.operands.arrays(env)):
             raise IndexFault
 
 
@@ -104,7 +110,8 @@ def replay(
         elif isinstance(action, Alias):
             slots[action.out] = slots[action.source]
         elif isinstance(action, Launch):
-            launches.append((action.job, _picker([slots[buffer] for buffer in action.buffers])))
+            places = [slots[buffer] for buffer in action.operands.buffers]
+            launches.append((action.job, _picker(places)))
         elif not isinstance(action, Release):
             return None
     if scratch > _MAX_HELD_BYTES:

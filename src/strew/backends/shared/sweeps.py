@@ -2,7 +2,7 @@
 
 import functools
 
-from strew.backends.shared.actions import Action, Allocate, Launch
+from strew.backends.shared.actions import Action, Allocate, Launch, Operands
 from strew.backends.shared.machine import Filler, Machine
 from strew.ir import host, interpreter
 from strew.ir.expr import Buffer
@@ -46,4 +46,4 @@ class Owners:
         count, entries = self._sizes(sizes)
         job = self._machine.owners(count, entries - 1, self._offsets.dtype)
         allocate = Allocate(self._ids, (count,), self._machine.memory)
-        return [allocate, Launch(job, [self._ids, self._offsets] * 2)]
+        return [allocate, Launch(job, Operands([self._ids, self._offsets] * 2))]
