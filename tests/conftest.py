@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -21,6 +22,10 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # a command that ran in this process froze them, and Triton reports leaks
 
 
 def pytest_collectstart():

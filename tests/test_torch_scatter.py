@@ -122,7 +122,7 @@ def test_bad_arguments():
         ts.scatter_max(src, torch.tensor([0, 5, 1]), 0, dim_size=2)
     with pytest.raises(ValueError, match="must not decrease"):
         ts.segment_csr(src, torch.tensor([0, 2, 1]))
-    with pytest.raises(ValueError, match=r"index must have the extents \[3\]"):
+    with pytest.raises(ValueError, match=r"index must have the leading extents of \[3, 2\]"):
         ts.scatter_sum(src, torch.tensor([0, 1]), 0)
     with pytest.raises(ValueError, match="reduce must be one of"):
         ts.scatter(src, torch.tensor([0, 1]), reduce="median")
