@@ -32,3 +32,7 @@ class MismatchError(StrewError):
 def at_node(error: StrewError, label: str) -> StrewError:
     """The same kind of error, saying which node it comes from."""
     return type(error)(f"{label}: {error}")
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else root_cause(error.__cause__)

@@ -23,6 +23,8 @@ def read_feed(path: Path, inputs: Mapping[str, Input]) -> dict[str, Array]:
             arrays = dict(archive)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InputError(f"{path} is not a .npz file, or is cut short") from error
+    except RuntimeError as error:  # encrypted, or packed by a method that Python lacks
+        raise InputError(f"{path} cannot be unpacked: {error}") from error
     except ValueError as error:
         raise InputError(f"{path} holds something other than plain arrays: {error}") from error
     required = [name for name, expected in inputs.items() if not expected.has_default]

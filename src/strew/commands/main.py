@@ -65,7 +65,9 @@ class _Group(click.Group):
 def main() -> None:
     """Strew compiles tensor indexing: scatter, gather, slice assignment and segment reduction."""
     # As for Ctrl-C, so that a file that is being written is removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for fatal in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(fatal) is signal.SIG_DFL:  # nohup ignores one
+            signal.signal(fatal, lambda number, _: sys.exit(128 + number))
 
 
 @main.command()

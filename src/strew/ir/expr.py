@@ -125,6 +125,7 @@ class Expr:
     __slots__ = (
         "__weakref__",
         "args",
+        "depth",
         "dtype",
         "interval",
         "op",
@@ -140,10 +141,13 @@ class Expr:
         self.interval: tuple[int, int] | None = None  # filled in by `bounds`
         operands = () if op is Op.VAR else args
         self.size: int = 1 + sum(operand.size for operand in operands)
+        self.depth: int = 1
         self.ops: int = 1 << op
         self.variables: frozenset[Expr] = frozenset([self] if op is Op.VAR else [])
         for operand in operands:
             self.ops |= operand.ops
+            if operand.depth >= self.depth:
+                self.depth = operand.depth + 1
             if not operand.variables <= self.variables:
                 self.variables |= operand.variables
         if op is Op.FOLD:

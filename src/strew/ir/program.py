@@ -38,6 +38,7 @@ from strew.ir.vectors import MAX_VECTOR, elements_of, table
 # An expression is not inlined past this many nodes; the work is split in two instead.
 MAX_EXPRESSION = 600
 _MAX_NESTING = 8
+_MAX_RESOLVED_DEPTH = 48
 
 
 class Shortcut(NamedTuple):
@@ -178,7 +179,7 @@ class Program:
 
     def resolve(self, expr: Expr, through: Callable[[Gather], bool] = lambda _: True) -> Expr:
         """The expression with Gathers inlined for as long as it stays within the size limit."""
-        while expr.size < MAX_EXPRESSION:
+        while expr.size < MAX_EXPRESSION and expr.depth < _MAX_RESOLVED_DEPTH:
             chosen = {b: g for b in loaded(expr) if (g := self.definition(b)) and through(g)}
             if not chosen:
                 break
@@ -230,7 +231,10 @@ class Program:
             return expr
         if not is_view(gather.value) and not _picks_one_piece(gather, expr.args):
             return expr
-        value = self.inline(gather, expr.args, nesting - 1)
+        value = algebra.substitute(gather.value, dict(zip(gather.domain, expr.args, strict=True)))
+        if value.op is Op.CASE and value.has(Op.LOAD):
+            return expr  # still several pieces; trying each doubles the work for every Concat
+        value = self.expand(value, nesting - 1)
         is_free = is_view(gather.value) or is_view(value)
         if self.is_for_graph and value.op is Op.LOAD and not dtypes.is_integer(value.dtype):
             # A fixed coordinate is known to be in range only while the view is not empty.

@@ -16,7 +16,7 @@ from strew.frontends.onnx.loading import ModelSource
 from strew.optimizer import saving, suspects, verification
 from strew.optimizer.report import Report, ScatterReport, Verification, count_operators
 from strew.optimizer.verification import Subject
-from strew.rewriting import rewriter
+from strew.rewriting import detours, rewriter
 from strew.rewriting.importing import is_converted
 from strew.runtime import ort
 
@@ -65,6 +65,8 @@ def optimize(
 def _rewrite(model: onnx_ir.Model, target: Target) -> list[ScatterReport]:
     if SCATTERS.keys().isdisjoint(count_operators(model)):
         return []
+    if not target.has_scatters:
+        detours.straighten(model, reversed(list(model.graphs())))
     reader = rewriter.read(model, ort.Prober(model.opset_imports))
     warnings = defaultdict(list)
     for node, warning in suspects.find_suspects(reader):

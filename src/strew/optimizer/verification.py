@@ -107,11 +107,13 @@ def verify(
             raise MismatchError(
                 f"{other.name} fails on {where}, but {original.name} runs: {error}"
             ) from error
-        if found := comparison.difference(
-            names, expected, [results[name] for name in names], least
-        ):
-            if comparison.difference(names, expected, expect(feed)):
-                return Verification(False, f"Not verified: {original.name} gives random results.")
+        actual = [results[name] for name in names]
+        if not comparison.difference(names, expected, actual, least):
+            continue
+        if comparison.difference(names, expected, expect(feed)):
+            return Verification(False, f"Not verified: {original.name} gives random results.")
+        noise = comparison.rounding_noise(expect, feed, expected)
+        if found := comparison.difference(names, expected, actual, least, noise):
             raise MismatchError(f"{other.name} differs from {original.name} on {where}: {found}")
     if not trials.count:
         return Verification(

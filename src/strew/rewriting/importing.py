@@ -9,10 +9,10 @@ import onnx_ir.passes.common
 
 from strew.backends.onnx.targets import Target
 from strew.errors import ModelError, StrewError
-from strew.frontends.onnx.loading import ModelSource
+from strew.frontends.onnx.loading import MAX_DENSE_BYTES, ModelSource
 
 _MARK = "strew.converted_from"
-_MAX_WEIGHT_BYTES = 2**31 - 2**24  # a model is one protobuf message
+
 # A session and one-thread ONNX Runtime run such scatters in order. `optimize` repairs them.
 _PLAIN = Target("plain", rows_race=False)
 
@@ -33,6 +33,8 @@ def as_onnx(source: ModelSource) -> ModelSource:
             if (path / "model.mlir").exists()
             else as_onnx(_program_in(path))
         )
+    if path.name == "model.mlir":
+        return as_onnx(path.parent)
     if suffix in (".json", ".pdiparams"):
         return _converted(path if suffix == ".json" else path.with_suffix(".json"), "Paddle")
     # Paddle names a saved program without its extension.
@@ -69,7 +71,7 @@ def _convert(path: Path, framework: str) -> onnx.ModelProto:
 
     model = (paddle if framework == "Paddle" else oneflow).load(path)
     weights = (value.const_value for value in model.graph.initializers.values())
-    if sum(weight.nbytes for weight in weights if weight is not None) > _MAX_WEIGHT_BYTES:
+    if sum(weight.nbytes for weight in weights if weight is not None) > MAX_DENSE_BYTES:
         raise ModelError(
             f"{path} has more than 2 GB of weights, which is the limit for {framework}"
         )

@@ -256,20 +256,23 @@ class Rewriter:
         for graph in self._reader.model.graphs():
             for output in list(graph.outputs):
                 node = output.producer()
-                source = node.inputs[0] if node is not None and is_op(node, ["Identity"]) else None
-                if node is None or source is None or source.producer() not in self._build.made:
+                if node is None or not is_op(node, ["Identity"]) or len(node.inputs) != 1:
+                    continue
+                if (source := node.inputs[0]) is None or source.producer() not in self._build.made:
                     continue
                 if source.graph is graph and not source.is_graph_output():
                     editing.take_place(source, output)
                     editing.detach(node)
 
     def _drop_stale_shapes(self) -> None:
-        """Forget declared shapes that the graph contradicts, which checkers would reject."""
+        """Forget declarations that the graph contradicts, which checkers would reject."""
         for declared, value in self._reader.values.items():
             is_interface = declared.graph is self._reader.model.graph and declared.is_graph_output()
-            if declared.producer() is None or is_interface or declared.shape is None:
+            if declared.producer() is None or is_interface or not isinstance(value, Buffer):
                 continue
-            if isinstance(value, Buffer) and (
+            if declared.dtype not in (None, inference.element_type(value.dtype)):
+                declared.type = declared.shape = None
+            if declared.shape is not None and (
                 len(declared.shape) != value.rank
                 or any(
                     isinstance(dim, int) and extent.op is Op.CONST and dim != extent.payload

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir
 
-from strew.errors import DTypeError, InputError
+from strew.errors import DTypeError, InputError, ModelError
 from strew.frontends.onnx.call import label_of
 from strew.frontends.onnx.graphs import fed_inputs
 from strew.ir.dtypes import DType
@@ -44,6 +44,8 @@ class Input:
         self.is_optional = isinstance(value.type, onnx_ir.OptionalType)
         self.dtype: DType | None = None
         if isinstance(value.type, onnx_ir.TensorType):
+            if value.type.dtype == onnx_ir.DataType.UNDEFINED:
+                raise ModelError(f"input {value.name!r} has no element type")
             self.dtype = value.type.dtype.numpy()
         self._rank = None if value.shape is None else len(value.shape)
         self._fixed = [

@@ -92,7 +92,11 @@ def with_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     try:
         return onnx.version_converter.convert_version(model, _newest_opset())
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
         cause = str(error).split("failed: ")[-1]
         raise ModelError(
             f"ONNX Runtime takes opsets up to {_newest_opset()}, and the part of this opset "
@@ -182,7 +186,7 @@ def set_weights_folder(
 ) -> None:
     """Where a model that is given as bytes has its external weights."""
     key = "session.model_external_initializers_file_folder_path"
-    settings.add_session_config_entry(key, os.fspath(folder))
+    settings.add_session_config_entry(key, os.fsencode(folder))
 
 
 def reference(model: ModelSource, threads: int = 1) -> Runner:

@@ -25,6 +25,7 @@ from strew.ir.statements import Gather, Opaque, Positions, Statement
 from strew.passes.fusion import Fused, fuse
 from strew.passes.layout import absorb_transposes
 from strew.passes.nesting import merge_nested_writes
+from strew.rewriting import detours
 from strew.runtime import ort
 from strew.runtime.segments import Segment, SegmentStep, Sessions, Weights
 from strew.runtime.staging import Stage, stage
@@ -33,6 +34,7 @@ from strew.runtime.steps import Chain, KernelStep, Step, bind, last_uses
 
 def read(model: onnx_ir.Model) -> Reader:
     editing.inline_functions(model)
+    detours.straighten(model, [model.graph])
     probe = ort.Prober(model.opset_imports)
 
     def stays_outside(node: onnx_ir.Node) -> bool:

@@ -49,10 +49,13 @@ class Weights:
     def array(self, value: Value) -> Array:
         if value not in self.arrays:
             tensor = self._tensors[value]
-            if tensor.dtype == onnx_ir.DataType.STRING:
-                self.arrays[value] = np.char.decode(tensor.numpy(), "utf-8").astype(object)
-            else:
-                self.arrays[value] = np.require(tensor.numpy(), requirements=["C", "A"])
+            try:
+                array = tensor.numpy()
+                if tensor.dtype == onnx_ir.DataType.STRING:
+                    array = np.char.decode(array, "utf-8").astype(object)
+            except ValueError as error:
+                raise ModelError(f"the weights of {value.name!r} are damaged: {error}") from error
+            self.arrays[value] = np.require(array, requirements=["C", "A"])
         return self.arrays[value]
 
     def is_shared(self, value: Value) -> bool:

@@ -127,22 +127,8 @@ class _Cutter:
         sources = [source for node in nodes for source in self._reads(node) if source not in inside]
         inputs = list(dict.fromkeys(sources))
         self._compute(inputs)
-        # Sizes that no input shows are those of views, fills and their like.
-        shown = [value_of(node) for node in inputs]
-        seen = {
-            n.node.expr
-            for v in shown
-            for n in getattr(v, "shape", [v])
-            if isinstance(n, torch.SymInt)
-        }
-        unseen = {
-            size.node.expr: size
-            for node in nodes
-            for size in getattr(value_of(node), "shape", ())
-            if isinstance(size, torch.SymInt) and size.node.expr not in seen
-            if self._sizes[size.node.expr][0] not in inside
-        }
-        sizes = list(map(self._size, unseen.values()))
+        unseen = self._unseen_sizes(nodes, inputs)
+        sizes = list(map(self._size, unseen))
         if any(self._roles[node] is not Role.FREE and node in self._done for node in nodes):
             return self._compute(needed)  # a size took some of the work with it
         outputs = [
@@ -151,11 +137,25 @@ class _Cutter:
             if self._roles[node] is not Role.FREE and not is_own(node)
             if self._escapes(node, inside)
         ]
-        region = Region(nodes, inputs, list(unseen.values()), outputs, self._memory)
+        region = Region(nodes, inputs, unseen, outputs, self._memory)
         values = [self._done[node] for node in (*region.tensors, *region.numbers)]
         results = self._pure(region, *values, *sizes)
         for position, node in enumerate(outputs):
             self._done[node] = self._pure(operator.getitem, results, position)
+
+    def _unseen_sizes(self, nodes: list[Node], inputs: list[Node]) -> list[torch.SymInt]:
+        """Those that no input shows: of views and fills, and the n in a view of 6*n as 2*n."""
+        seen, inside = _symbolic_sizes(inputs), set(nodes)
+        unseen = {}
+        for expr in _symbolic_sizes(nodes):
+            is_new = expr not in seen and self._sizes[expr][0] in inside
+            for part in sorted(expr.free_symbols, key=str) if is_new else [expr]:
+                if part not in seen and part in self._sizes:
+                    source, axis = self._sizes[part]
+                    if source not in inside:
+                        value = value_of(source)
+                        unseen[part] = value if axis is None else value.shape[axis]
+        return list(unseen.values())
 
     def _escapes(self, node: Node, inside: set[Node]) -> bool:
         """Whether anything outside a region reads this, itself or through views."""
@@ -164,3 +164,9 @@ class _Cutter:
             self._escapes(user, inside) if self._roles[user] is Role.FREE else user not in inside
             for user in readers
         )
+
+
+def _symbolic_sizes(nodes: Iterable[Node]) -> dict[Any, None]:
+    values = (value_of(node) for node in nodes)
+    sizes = (size for value in values for size in getattr(value, "shape", [value]))
+    return {size.node.expr: None for size in sizes if isinstance(size, torch.SymInt)}

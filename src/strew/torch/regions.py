@@ -163,6 +163,9 @@ class _Extents:
     def _convert(self, size: Any) -> Expr | None:
         if size.is_Integer or size in self._known:
             return self._known.get(size) or const(int(size))
+        if size.is_Pow and size.exp.is_Integer and size.exp > 0:  # how sympy spells `n * n`
+            base = self._convert(size.base)
+            return base and functools.reduce(algebra.mul, [base] * int(size.exp))
         parts = [found for part in size.args if (found := self._convert(part))]
         combine = _SIZE_FUNCTIONS.get(type(size).__name__)
         return (

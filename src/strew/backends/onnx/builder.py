@@ -16,7 +16,7 @@ from strew.ir.dtypes import FLOAT32, INT32, INT64, DType
 
 # The first opset in which Slice, Range and TopK take their arguments as tensors.
 MIN_OPSET = 11
-_PREFIX = "strew_"
+_PREFIX, _PLAIN = "strew_", "plain"
 
 T = TypeVar("T")
 Operand = Value | int | Sequence[int]  # plain integers become int64 constants
@@ -38,6 +38,13 @@ def needs_widening(dtype: DType) -> bool:
 
 def is_emitted(node: onnx_ir.Node) -> bool:
     return re.search(rf"(^|/){_PREFIX}{node.op_type}_\d+$", node.name or "") is not None
+
+
+def is_detour(node: onnx_ir.Node) -> bool:
+    plain = node.attributes.get_graph("else_branch") if node.op_type == "If" else None
+    return (
+        plain is not None and is_emitted(node) and (plain.name or "").startswith(_PREFIX + _PLAIN)
+    )
 
 
 class Builder:
@@ -183,11 +190,18 @@ class Builder:
         condition: Value | bool,
         then: Callable[[], Sequence[Value]],
         otherwise: Callable[[], Sequence[Value]],
+        is_detour: bool = True,
     ) -> Sequence[Value]:
-        """Whatever a side builds is computed only when that side is taken."""
+        """Whatever a side builds is computed only when that side is taken.
+
+        In a detour, `then` only avoids a runtime's slowness or its loss of NaN. Strew's own
+        reductions can always take the other side.
+        """
         if isinstance(condition, bool):
             return then() if condition else otherwise()
         sides = [self._subgraph([], make) for make in (then, otherwise)]
+        if is_detour:
+            sides[1].name = self._name(_PLAIN)
         count = len(sides[0].outputs)
         return self.several("If", count, condition, then_branch=sides[0], else_branch=sides[1])
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from strew.errors import ModelError
+from strew.frontends import downloads
 from strew.frontends.foreign.graph import Operator, Type
 from strew.ir.dtypes import Array
 
@@ -29,6 +30,7 @@ _PREFIX = struct.Struct("<IQIi")
 
 
 def read(path: Path) -> list[Operator]:
+    downloads.check_file(path)
     try:
         program = json.loads(path.read_bytes())
         is_program = program["base_code"]["magic"] == "pir"
@@ -40,7 +42,10 @@ def read(path: Path) -> list[Operator]:
     declared = {
         entry["A"][3]: _type(entry["O"]["TT"]) for entry in entries if entry["#"] == _PARAMETER
     }
-    weights = dict(_weights(path.with_suffix(".pdiparams"), declared)) if declared else {}
+    stored = path.with_suffix(".pdiparams")
+    if not stored.exists() and path.suffix.isupper():
+        stored = path.with_suffix(".PDIPARAMS")
+    weights = dict(_weights(stored, declared)) if declared else {}
     return [_operator(entry, weights) for entry in entries]
 
 
@@ -77,6 +82,7 @@ def _weights(path: Path, declared: dict[str, Any]) -> Iterator[tuple[str, Array]
     """They lie in the order of their names."""
     if not path.is_file():
         raise ModelError(f"the program's weights are missing: there is no file {path}")
+    downloads.check_file(path)
     data, position = path.read_bytes(), 0
     misfit = ModelError(f"{path} is cut short, or holds another program's weights")
     for name, type_ in sorted(declared.items()):

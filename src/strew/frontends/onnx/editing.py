@@ -1,6 +1,6 @@
 """Changes to an ONNX graph that need no analysis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import onnx_ir
 
@@ -23,7 +23,15 @@ def inline_functions(
         # Loaded here because few models have functions, and these passes take long to import.
         from onnx_ir.passes.common import InlinePass
 
+        for function in filter(criteria or bool, model.functions.values()):
+            _forget_shapes(function)
         InlinePass(criteria)(model)
+
+
+def _forget_shapes(nodes: Iterable[onnx_ir.Node]) -> None:
+    """A dimension's name holds in its own graph. Elsewhere it could equate extents that differ."""
+    for output in (output for node in nodes for output in node.outputs):
+        output.shape = None
 
 
 def splice(node: onnx_ir.Node, name: str, taken: set[str | None]) -> list[onnx_ir.Value]:
@@ -36,14 +44,9 @@ def splice(node: onnx_ir.Node, name: str, taken: set[str | None]) -> list[onnx_i
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(inner)
-    for value in (*weights, *(output for child in inner for output in child.outputs)):
-        while value.name and value.name in taken:  # a sibling branch may use the same name
-            value.name += "_"
-        taken.add(value.name)
-    names = {sibling.name for sibling in graph}
-    for child in inner:
-        while child.name and child.name in names:
-            child.name += "_"
+    _rename([*weights, *(output for child in inner for output in child.outputs)], taken)
+    _forget_shapes(inner)
+    _rename(inner, taken)
     for weight in weights:
         graph.register_initializer(weight)
     links = [onnx_ir.node("Identity", [result]) for result in results]
@@ -54,6 +57,14 @@ def splice(node: onnx_ir.Node, name: str, taken: set[str | None]) -> list[onnx_i
         link.name = None
     detach(node)
     return weights
+
+
+def _rename(parts: Iterable[onnx_ir.Value | onnx_ir.Node], taken: set[str | None]) -> None:
+    """A sibling branch may use the same names."""
+    for part in parts:
+        while part.name and part.name in taken:
+            part.name += "_"
+        taken.add(part.name)
 
 
 def take_place(new: onnx_ir.Value, old: onnx_ir.Value) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir
 
-from strew.errors import ModelError, StrewError, at_node
+from strew.errors import ModelError, StrewError, at_node, root_cause
 from strew.frontends.onnx import bodies, editing, inference
 from strew.frontends.onnx.call import Call, Lowering, NotDescribed, label_of
 from strew.frontends.onnx.elementwise import ELEMENTWISE, REAL
@@ -103,7 +103,12 @@ class Reader:
             if declared not in self.values and declared.const_value is not None:
                 self._add_constant(declared, declared.const_value)
         for node in graph:
-            self._read_node(node)
+            try:
+                self._read_node(node)
+            except (StrewError, MemoryError, OSError):
+                raise
+            except Exception as error:  # a damaged file can put any value in any place
+                raise ModelError(f"{label_of(node)} is malformed: {root_cause(error)}") from error
 
     def _read_body(self, call: Call, graph: onnx_ir.Graph) -> list[Value]:
         """Read a subgraph, and give its outputs.
@@ -201,9 +206,9 @@ class Reader:
             except StrewError as error:
                 if is_checked:
                     raise at_node(error, label) from None
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError):
                 if is_checked:
-                    raise ModelError(f"{label} is malformed: {error}") from error
+                    raise
         # Any other node that breaks its rules is left for the runtime to report.
         return self._add_opaque(call, rank)
 

@@ -8,6 +8,7 @@ import onnx.external_data_helper
 import onnx_ir
 
 from strew.errors import ModelError
+from strew.frontends import downloads
 
 
 def external_tensors(model: onnx_ir.Model) -> Iterator[onnx_ir.ExternalTensor]:
@@ -39,11 +40,19 @@ def weights_folder(proto: onnx.ModelProto, path: Path) -> Path:
 
 def attach(tensor: onnx_ir.ExternalTensor, folder: Path) -> None:
     tensor.base_dir = folder
-    path = (folder / tensor.location).resolve()
     subject = f"the weights of {tensor.name!r}"
+    if not isinstance(tensor.location, str) or "\0" in tensor.location:
+        raise ModelError(f"{subject} are said to be in {tensor.location!r}, which is no file name")
+    path = (folder / tensor.location).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise ModelError(f"{subject} lie outside the model's folder, in {path}")
     if not path.is_file():
         raise ModelError(f"{subject} are missing: there is no file {path}")
-    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+    downloads.check_file(path)
+    status = path.stat()
+    if status.st_nlink > 1:
+        raise ModelError(f"{subject} are in a hard link, which ONNX does not allow: copy {path}")
+    if status.st_size < (tensor.offset or 0) + tensor.nbytes:
         raise ModelError(f"{subject} are cut short in {path}")
+    if tensor.length and tensor.length != tensor.nbytes:
+        raise ModelError(f"{subject} take {tensor.nbytes} bytes, but {tensor.length} are declared")
