@@ -172,3 +172,19 @@ def test_a_cache_is_written_in_place(step, is_in_place, monkeypatch):
     monkeypatch.setattr(mutation, "_written", lambda *a, **k: calls.append(a) or written(*a, **k))
     torch.testing.assert_close(torch.compile(step, backend="strew")(caches[1], i, new), expected)
     assert torch.equal(*caches) and len(calls) == is_in_place
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, i: x.reshape(-1, 2)[i] * 2,
+        lambda x, i: x.flatten().repeat(6).cumsum(0).view(-1, 3)[i] * 2,
+        lambda x, i: x.flatten().repeat(2).cumsum(0).chunk(3)[2].view(-1, 1)[i] * 2,
+    ],
+)
+def test_sizes_that_are_squares_or_multiples(program):
+    torch.compiler.reset()
+    compiled = torch.compile(program, backend="strew", dynamic=True)
+    for shape in [(4, 4, 2), (5, 7, 2)]:
+        x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        assert_like_eager(program, compiled, (x, torch.randint(5, (9,))), [x])

@@ -165,7 +165,7 @@ def test_an_error_inside_onnx_runtime_names_its_node():
     ("content", "cause"),
     [
         (b"", "is empty"),
-        (b"<!DOCTYPE html><html></html>", "not an ONNX model"),
+        (b"<!DOCTYPE html><html></html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
         (build("y = Neg(x)", {"x": X}).SerializeToString()[:30], "cut short"),
         (build("y = Neg(z)", {"x": X}).SerializeToString(), "nothing in the model makes 'z'"),

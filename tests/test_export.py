@@ -1,6 +1,7 @@
 import io
 import random
 
+import numpy as np
 import onnx
 import opinfo
 import pytest
@@ -9,6 +10,7 @@ from exports import Function, assert_exports, exported, operators, run, with_tab
 from torch.nn import functional
 
 import strew
+from strew.runtime import ort
 
 both_exporters = pytest.mark.parametrize(
     "exporter", [strew.torch.export, with_table], ids=["export", "table"]
@@ -331,3 +333,20 @@ def test_a_mismatch_raises_and_writes_nothing(tmp_path):
 def test_what_eager_refuses_is_refused(function, message):
     with pytest.raises(strew.StrewError, match=message):
         exported(function, grouped(5, 9), dynamic=False)
+
+
+def test_an_export_is_read_again_as_its_plain_scatters():
+    def layer(x, i):
+        ids = i[:, None].expand(-1, 64)
+        top = torch.zeros_like(x).scatter_reduce(0, ids, x[i.flip(0)], "amax", include_self=False)
+        return top.index_add(0, i, top[i])
+
+    x, i = torch.randint(9, (50, 64)).float(), torch.randint(50, (3000,))
+    model = exported(layer, (x, i)).model_proto
+    assert "If" in {node.op_type for node in model.graph.node}
+    x[3, 5] = torch.nan
+    feed = {"args_0": x.numpy(), "args_1": i.numpy()}
+    session, plain = strew.Session(model), strew.optimize(model, target="no-scatter")
+    assert "max=" in str(session.describe()) and not plain.report.remaining
+    for result in (session.run(None, feed), ort.reference(plain.model).run(feed)):
+        np.testing.assert_array_equal(result[0], layer(x, i))

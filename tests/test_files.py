@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -10,7 +11,9 @@ import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
+from helpers import MODELS
 
+from strew import Session, StrewError, optimize
 from strew.commands.main import main
 
 NAMES = ["x[0]/in", "ids 'é'", 'rows "q"']
@@ -80,12 +83,24 @@ def edited(change):
     return damage
 
 
+def weights(path):
+    return path.parent / "weights" / "w.bin"
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\n"
 DAMAGE = {
     "is empty": lambda path: path.write_bytes(b""),
     "cut short": lambda path: os.truncate(path, 60),
-    "not an ONNX model": lambda path: path.write_text("<!DOCTYPE html><html>Sign in</html>"),
-    "Git LFS": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
-    "are missing": lambda path: (path.parent / "weights" / "w.bin").unlink(),
+    "not an ONNX model": lambda path: path.write_text("Not found"),
+    "web page": lambda path: path.write_text("<!DOCTYPE html><html>Sign in</html>"),
+    "Git LFS": lambda path: path.write_text(POINTER),
+    "w.bin is a Git LFS": lambda path: weights(path).write_text(POINTER.ljust(TABLE.nbytes)),
+    "hard link": lambda path: os.link(weights(path), path.with_name("twin")),
+    "no file name": edited(lambda g: setattr(g.initializer[0].external_data[0], "value", "a\0")),
+    "4 are declared": edited(lambda g: setattr(g.initializer[0].external_data[2], "value", "4")),
+    "UTF-8": lambda path: path.write_bytes(path.read_bytes().replace(b"Add", b"A\xffd")),
+    "malformed": edited(lambda graph: setattr(graph.node[1].attribute[0], "type", 2)),
+    "are missing": lambda path: weights(path).unlink(),
     "outside": edited(lambda g: setattr(g.initializer[0].external_data[0], "value", "../w.bin")),
     "cycle": edited(lambda graph: graph.node[0].input.__setitem__(1, "[/out]")),
 }
@@ -114,7 +129,7 @@ def test_a_full_disk(folder, monkeypatch):
     assert out.read_text() == "earlier" and set(folder.iterdir()) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_while_writing_leaves_nothing_half_written(folder, number):
     (out := folder / "out").write_text("earlier")
     before = set(folder.iterdir())
@@ -122,6 +137,7 @@ def test_a_signal_while_writing_leaves_nothing_half_written(folder, number):
 import os, signal
 from strew.commands.main import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.fsync = lambda _: signal.raise_signal({int(number)})
 main()
 """
@@ -129,3 +145,17 @@ main()
     result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
     assert result.returncode and b"Traceback" not in result.stderr
     assert out.read_text() == "earlier" and set(folder.iterdir()) == before
+
+
+def test_a_garbled_model_opens_or_is_refused():
+    rng, refused = random.Random(0), 0
+    original = (MODELS / "gcn.legacy.onnx").read_bytes()
+    for _ in range(int(os.environ.get("STREW_EXAMPLES", 50))):
+        garbled = bytearray(original)
+        garbled[rng.randrange(len(garbled))] = rng.randrange(256)
+        try:
+            Session(bytes(garbled), 1)
+            optimize(bytes(garbled), verify=False)
+        except StrewError:
+            refused += 1
+    assert refused

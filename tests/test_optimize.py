@@ -434,3 +434,40 @@ def test_a_half_precision_model_with_float32_outputs_verifies():
         }"""
     )
     assert strew.optimize(model).report.verification.verified
+
+
+def test_a_branch_keeps_its_dimension_names_to_itself():
+    """Exporters give the outputs of different branches the same names for their dimensions."""
+    side = "g () => (float[n] t{0}) {{ t{0} = Neg({0}) }}"
+    body = "".join(
+        f"""
+        {x}1 = If(yes) <then_branch = {side.format(x)}, else_branch = {side.format(x)}>
+        {x}2 = ScatterElements <reduction = "add"> ({x}1, i, u)
+        {x}3 = Abs({x}2)
+        {x}4 = ReduceSum({x}3)"""
+        for x in "ab"
+    )
+    feed = {"a": floats(5), "b": floats(9), "i": np.array([0, 0]), "u": floats(2)}
+    model = build(f"{body} y = Add(a4, b4)", feed, constants={"yes": True})
+    result = strew.optimize(model, verify=False).model
+    assert not [v.name for v in result.graph.value_info if 'dim_param: "n"' in str(v)]
+    assert_same(ort.reference(result).run(feed)[0], ort.reference(model).run(feed)[0])
+
+
+def test_an_output_that_cancels_verifies_and_a_wrong_one_does_not():
+    body = """
+        ones = Shape(x)
+        wide = Expand(i, ones)
+        sums = ScatterElements <reduction = "add"> (zeros, wide, x)
+        by_rows = ReduceSum(sums, v0)
+        at_once = ReduceSum(x, v0)
+        y = Sub(by_rows, at_once)"""
+    feed = {"x": floats(9, 64), "i": np.zeros((9, 1), int)}
+    constants = {**NUMBERS, "zeros": np.zeros((7, 64), "f")}
+    model = build(body, feed, constants=constants, static={"x": [1], "i": [1]})
+    large = {"x": RNG.standard_normal((9000, 64), "f"), "i": RNG.integers(0, 7, (9000, 1))}
+    assert strew.optimize(model, large).report.verification.verified
+    run = ort.reference(model).run
+    (noise,) = expected = run(large)
+    floors = comparison.rounding_noise(run, large, expected)
+    assert comparison.difference(["y"], expected, [noise + 0.1], 0, floors)

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir
 
 from strew.backends.onnx.targets import Target, target_named
+from strew.errors import ModelError, root_cause
 from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.loading import ModelSource
 from strew.optimizer import saving, suspects, verification
@@ -53,7 +54,10 @@ def optimize(
         chosen = replace(chosen, orders_repeats=True, keeps_nan=True)
     before = count_operators(graph)
     scatters = _rewrite(graph, chosen)
-    proto = onnx_ir.serde.serialize_model(graph)
+    try:
+        proto = onnx_ir.serde.serialize_model(graph)
+    except onnx_ir.serde.SerdeError as error:  # such as a note that is not UTF-8
+        raise ModelError(f"the model is damaged: {root_cause(error)}") from error
     checked = Verification(False, "Not verified: verification was turned off.")
     if verify:
         result = Subject("the result", proto.SerializeToString(), folder)

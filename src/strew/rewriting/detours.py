@@ -10,10 +10,10 @@ from strew.frontends.onnx import editing
 
 def straighten(model: onnx_ir.Model, graphs: Iterable[onnx_ir.Graph]) -> None:
     """For graphs whose scatters no other runtime will run."""
-    taken: set[str | None] = set()
+    taken = editing.Names()
     for graph in graphs:
         for node in filter(is_detour, graph):  # which also meets the nodes that a splice adds
-            taken = taken or editing.value_names(model)
+            taken = taken or editing.count_names(model)
             editing.splice(node, "else_branch", taken)
     if taken:
         editing.remove_dead(model.graph)

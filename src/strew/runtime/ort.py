@@ -29,6 +29,8 @@ ERRORS: tuple[type[Exception], ...] = (
     *(c for c in vars(_pybind_state).values() if isinstance(c, type) and issubclass(c, Exception)),
 )
 
+# The last is for a path that is not UTF-8.
+_OPENING_ERRORS: tuple[type[Exception], ...] = (*ERRORS, TypeError)
 _TYPE_CODES = {f"tensor({name.lower()})": code for name, code in onnx.TensorProto.DataType.items()}
 _FATAL_ONLY = 4
 # Every supported release takes this opset and this file format, which holds all operators.
@@ -50,7 +52,7 @@ def _open(
 ) -> onnxruntime.InferenceSession:
     try:
         session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
-    except ERRORS as error:
+    except _OPENING_ERRORS as error:
         raise ModelError(f"ONNX Runtime cannot load the model: {_plain(error)}") from error
     session.disable_fallback()
     session._model_bytes = None  # kept only for that fallback, and a second copy of every weight

@@ -1,19 +1,28 @@
 """Changes to an ONNX graph that need no analysis."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import onnx_ir
 
 from strew.frontends.onnx.graphs import nested_nodes, subgraphs
 
+Names = Counter[tuple[type, str | None]]
 
-def value_names(model: onnx_ir.Model) -> set[str | None]:
+
+def count_names(model: onnx_ir.Model) -> Names:
     """The names of all values and nodes, in every subgraph."""
     graphs = list(model.graphs())
-    values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
+    values = {value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())}
     nodes = [node for graph in graphs for node in graph]
-    values += [output for node in nodes for output in node.outputs]
-    return {value.name for value in values} | {node.name for node in nodes}
+    values.update(output for node in nodes for output in node.outputs)
+    return Counter(
+        [(onnx_ir.Value, v.name) for v in values] + [(onnx_ir.Node, n.name) for n in nodes]
+    )
+
+
+def value_names(model: onnx_ir.Model) -> set[str | None]:
+    return {name for _, name in count_names(model)}
 
 
 def inline_functions(
@@ -34,7 +43,7 @@ def _forget_shapes(nodes: Iterable[onnx_ir.Node]) -> None:
         output.shape = None
 
 
-def splice(node: onnx_ir.Node, name: str, taken: set[str | None]) -> list[onnx_ir.Value]:
+def splice(node: onnx_ir.Node, name: str, taken: Names) -> list[onnx_ir.Value]:
     """Put one branch of an If in its place. Gives the initializers that came with the branch."""
     graph, branch = node.graph, node.attributes[name].as_graph()
     assert graph is not None
@@ -59,12 +68,14 @@ def splice(node: onnx_ir.Node, name: str, taken: set[str | None]) -> list[onnx_i
     return weights
 
 
-def _rename(parts: Iterable[onnx_ir.Value | onnx_ir.Node], taken: set[str | None]) -> None:
+def _rename(parts: Iterable[onnx_ir.Value | onnx_ir.Node], taken: Names) -> None:
     """A sibling branch may use the same names."""
     for part in parts:
-        while part.name and part.name in taken:
+        kind = onnx_ir.Node if isinstance(part, onnx_ir.Node) else onnx_ir.Value
+        while part.name and taken[kind, part.name] > 1:
+            taken[kind, part.name] -= 1
             part.name += "_"
-        taken.add(part.name)
+            taken[kind, part.name] += 1
 
 
 def take_place(new: onnx_ir.Value, old: onnx_ir.Value) -> None:

@@ -56,7 +56,7 @@ def load_model(source: ModelSource, folder: Path | None = None) -> onnx_ir.Model
         proto.graph.initializer.extend(map(_dense, proto.graph.sparse_initializer))
         model = onnx_ir.serde.deserialize_model(proto)
         model.graph.sort()
-    except (ValueError, IndexError, onnx_ir.serde.SerdeError) as error:
+    except (ValueError, TypeError, IndexError, onnx_ir.serde.SerdeError) as error:
         raise ModelError(f"{subject} is not a valid ONNX model: {root_cause(error)}") from error
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")

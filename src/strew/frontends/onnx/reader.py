@@ -196,6 +196,8 @@ class Reader:
             out = self._buffer(node.outputs[0], dtypes.INT64, [const(mask.rank), count])
             return self.program.add_positions(out, mask, label, node)
         rank = None
+        if is_op(node, SCATTERS):
+            node.attributes.get_string("reduction")  # raises for another type
         is_checked = node.op_type in INDEXING and node.graph is self.model.graph
         is_skipped = is_op(node, SCATTERS) and self.rewrites is not None and not self.rewrites(node)
         if is_op(node, _LOWERINGS) and not is_skipped:
@@ -283,8 +285,8 @@ class Reader:
             self._add_constant(weight, weight.const_value)
 
     @functools.cached_property
-    def _taken_names(self) -> set[str | None]:
-        return editing.value_names(self.model)
+    def _taken_names(self) -> editing.Names:
+        return editing.count_names(self.model)
 
 
 def _dimension_names(declared: onnx_ir.Value, buffer: Buffer) -> dict[Expr, str]:
