@@ -28,6 +28,7 @@ bench: .venv/installed-bench
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --target .venv/peers torch-scatter
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/arrays.py --chart docs/arrays.svg
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/drop_in.py
+	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/interfaces.py
 
 # In the active environment, which needs a PyTorch for the GPU, pytest-xdist and hypothesis.
 gpu:
