@@ -51,6 +51,15 @@ def sparse(size):
     return model
 
 
+def test_a_sparse_initializer_in_a_branch():
+    model, feed = nested(1), {**FEED, "c": np.array(True)}
+    branch = model.graph.node[0].attribute[0].g
+    branch.node[0].input[0] = "w"
+    branch.sparse_initializer.extend(sparse(8).graph.sparse_initializer)
+    branch.sparse_initializer[0].values.name = "w"
+    assert_matches_ort(model, feed)
+
+
 PAST = {
     "the limit is 32": lambda: of_rank(33),
     "subgraphs more than 24 deep": lambda: nested(25),

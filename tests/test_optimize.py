@@ -471,3 +471,29 @@ def test_an_output_that_cancels_verifies_and_a_wrong_one_does_not():
     (noise,) = expected = run(large)
     floors = comparison.rounding_noise(run, large, expected)
     assert comparison.difference(["y"], expected, [noise + 0.1], 0, floors)
+
+
+def test_positions_that_are_counted_from_a_mask_verify():
+    body = """
+        counts = CumSum(mask, c1)
+        positions = Mul(counts, mask)
+        rows = Gather(table, positions)
+        y = ScatterND(rows, first, blank)"""
+    feed = {"table": floats(64, 4), "mask": np.ones((2, 9), int), "blank": floats(1, 9, 4)}
+    model = build(body, feed, constants={**NUMBERS, "first": [[0]]}, static=True)
+    assert strew.optimize(model).report.verification.verified
+
+
+def test_floats_that_are_indices_are_not_noise():
+    feed = {"x": RNG.standard_normal((50, 4), "f"), "at": RNG.integers(0, 50, 200).astype("f")}
+    run = ort.reference(build("i = Cast <to = 7> (at) y = Gather(x, i)", feed)).run
+    (right,) = expected = run(feed)
+    floors = comparison.rounding_noise(run, feed, expected)
+    assert comparison.difference(["y"], expected, [right * 1.01], 0, floors)
+
+
+def test_an_output_that_was_declared_with_the_wrong_rank():
+    feed = {"x": floats(4, 3), "i": np.array([[0], [0]]), "u": floats(2, 3)}
+    model = build('y = ScatterND <reduction = "add"> (x, i, u)', feed)
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, ["n"]))
+    onnx.checker.check_model(strew.optimize(model).model, full_check=True)

@@ -17,6 +17,7 @@ _OF_WHOLE_MODELS = {onnx_ir.DataType.FLOAT16: 0.05, onnx_ir.DataType.BFLOAT16: 0
 _DEFAULT_TOLERANCE = 1e-3
 _SAMPLE = 100_000
 _NOISE_MARGIN = 10
+_MAX_NOISE = 0.01  # of a typical input; more is not rounding
 
 
 def least_tolerance(model: onnx_ir.Model) -> float:
@@ -54,12 +55,14 @@ def rounding_noise(
 ) -> list[float]:
     """How far each output moves when the inputs' last bits do. One that cancels is all noise."""
     rng = np.random.default_rng(0)
+    scale = max((_typical_size(a.astype(float)) for a in feed.values() if _is_float(a)), default=0)
 
     def nudged(array: Any) -> Any:
         if not _is_float(array):
             return array
         steps = rng.integers(-2, 3, array.shape) * float(ml_dtypes.finfo(array.dtype).eps)
-        return np.asarray(array * (1 + steps), array.dtype)
+        is_whole = np.floor(array) == array  # such a number is exact, and may be an index
+        return np.asarray(array * (1 + steps * ~is_whole), array.dtype)
 
     def spread(before: Any, after: Any) -> float:
         if not _is_float(before) or before.shape != after.shape:
@@ -67,7 +70,8 @@ def rounding_noise(
         moves = np.abs(before.astype(float) - after.astype(float))
         moves = moves[np.isfinite(moves)]
         # Not the largest: a few elements jump where the nudge breaks a tie.
-        return _NOISE_MARGIN * float(np.quantile(moves, 0.9, method="lower")) if moves.size else 0
+        usual = float(np.quantile(moves, 0.9, method="lower")) if moves.size else 0
+        return min(_NOISE_MARGIN * usual, _MAX_NOISE * scale)
 
     with np.errstate(all="ignore"), contextlib.suppress(StrewError):
         return list(map(spread, results, run({name: nudged(a) for name, a in feed.items()})))

@@ -10,7 +10,7 @@ from strew.checking.sizes import Scale, Sizer
 from strew.frontends.onnx.reader import Reader
 from strew.ir import algebra, dtypes, host
 from strew.ir.dtypes import Array
-from strew.ir.expr import Buffer, Expr, Op, const, find
+from strew.ir.expr import Buffer, Expr, Op, const, find, symbols
 from strew.ir.polynomial import total
 
 MAX_BYTES = 2**30
@@ -51,7 +51,7 @@ class Sampler:
                 continue
             for plain in (False, True):
                 feed = {b: _noise(b, shapes[b], rng, plain) for b in inputs}
-                self._fill_indices(feed, sizes, rng, negative and not plain)
+                self._fill_indices(feed, sizes, rng, negative and not plain, plain)
                 for symbol, size in sizes.items():
                     if symbol.op is Op.ITEM and symbol.payload[0] in feed:
                         feed[symbol.payload[0]].flat[symbol.payload[1]] = size
@@ -63,6 +63,7 @@ class Sampler:
         sizes: dict[Expr, int],
         rng: np.random.Generator,
         negative: bool,
+        plain: bool,
     ) -> None:
         limits: dict[Buffer, Array] = {}
         for index, extent in self._indices:
@@ -72,13 +73,17 @@ class Sampler:
                 largest = min(dtypes.limits(source.dtype)[1], dtypes.INT64_MAX)
                 limit = limits.setdefault(source, np.full(feed[source].shape, largest))
                 part = tuple(at.payload if at.op is Op.CONST else slice(None) for at in load.args)
-                limit[part] = np.minimum(limit[part], self._range(index, loads, extent, sizes))
+                limit[part] = np.minimum(
+                    limit[part], self._range(index, loads, extent, sizes, plain)
+                )
         for source, limit in limits.items():
             limit[limit == min(dtypes.limits(source.dtype)[1], dtypes.INT64_MAX)] = _OPEN_RANGE
             lowest = -limit if negative and dtypes.kind(source.dtype) == "signed" else 0
             feed[source] = np.asarray(rng.integers(lowest, limit, limit.shape), source.dtype)
 
-    def _range(self, index: Expr, loads: list[Expr], extent: Expr, sizes: dict[Expr, int]) -> int:
+    def _range(
+        self, index: Expr, loads: list[Expr], extent: Expr, sizes: dict[Expr, int], plain: bool
+    ) -> int:
         """How many values the loads can take with the index still below its extent."""
         (trial,) = Buffer("trial", dtypes.INT64, [None]).shape
         worst = {var: total(var.extent, const(-1)) for var in index.variables}
@@ -89,8 +94,9 @@ class Sampler:
         (size,) = host.evaluator([extent])(sizes)
         if reach.has(Op.CHECKED):  # each index inside it has a range of its own
             return max(1, size)
-        if not self._sizer.is_known(algebra.substitute(reach, {trial: const(0)})):
-            return max(1, min(size, _OPEN_RANGE))
+        others = (symbol for symbol in symbols(reach) if symbol is not trial)
+        if not host.is_computable(reach) or not all(map(self._sizer.is_known, others)):
+            return max(1, min(size, 2 if plain else _OPEN_RANGE))  # it may be a mask
         highest = host.evaluator([reach])
         return max(
             1, bisect.bisect_left(range(size), size, key=lambda n: highest({**sizes, trial: n})[0])

@@ -267,8 +267,9 @@ class Rewriter:
     def _drop_stale_shapes(self) -> None:
         """Forget declarations that the graph contradicts, which checkers would reject."""
         for declared, value in self._reader.values.items():
-            is_interface = declared.graph is self._reader.model.graph and declared.is_graph_output()
-            if declared.producer() is None or is_interface or not isinstance(value, Buffer):
+            if declared.producer() is None or not isinstance(value, Buffer):
+                continue
+            if declared.graph is self._reader.model.graph and declared.is_graph_output():
                 continue
             if declared.dtype not in (None, inference.element_type(value.dtype)):
                 declared.type = declared.shape = None
@@ -280,3 +281,9 @@ class Rewriter:
                 )
             ):
                 declared.shape = None
+        # The older exporter can declare an output with the rank of a branch that is never taken.
+        outputs = zip(self._reader.model.graph.outputs, self._reader.program.outputs, strict=True)
+        for declared, value in outputs:
+            shape = declared.shape
+            if isinstance(value, Buffer) and shape is not None and len(shape) != value.rank:
+                declared.shape = onnx_ir.Shape([None] * value.rank)

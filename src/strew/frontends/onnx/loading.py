@@ -53,7 +53,7 @@ def load_model(source: ModelSource, folder: Path | None = None) -> onnx_ir.Model
     """A private, sorted copy of the model. External weights stay on disk."""
     (proto, folder), subject = read_proto(source, folder), _subject(source)
     try:
-        proto.graph.initializer.extend(map(_dense, proto.graph.sparse_initializer))
+        _make_dense(proto.graph)
         model = onnx_ir.serde.deserialize_model(proto)
         model.graph.sort()
     except (ValueError, TypeError, IndexError, onnx_ir.serde.SerdeError) as error:
@@ -70,6 +70,12 @@ def load_model(source: ModelSource, folder: Path | None = None) -> onnx_ir.Model
 
 def _subject(source: ModelSource) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else "the model"
+
+
+def _make_dense(graph: onnx.GraphProto) -> None:
+    graph.initializer.extend(map(_dense, graph.sparse_initializer))
+    for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
+        _make_dense(attribute.g)
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
