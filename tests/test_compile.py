@@ -188,3 +188,16 @@ def test_sizes_that_are_squares_or_multiples(program):
     for shape in [(4, 4, 2), (5, 7, 2)]:
         x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
         assert_like_eager(program, compiled, (x, torch.randint(5, (9,))), [x])
+
+
+def test_two_sizes_from_data_that_pytorch_finds_equal():
+    def program(x, counts):
+        rows = x.repeat_interleave(counts, 0)
+        return torch.zeros_like(x).index_add(0, torch.repeat_interleave(counts), rows)
+
+    torch.compiler.reset()
+    x, compiled = (
+        torch.randn(4, 3, requires_grad=True),
+        torch.compile(program, backend="strew", fullgraph=True),
+    )
+    assert_like_eager(program, compiled, (x, torch.tensor([1, 2, 0, 3])), [x])

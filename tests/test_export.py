@@ -348,5 +348,9 @@ def test_an_export_is_read_again_as_its_plain_scatters():
     feed = {"args_0": x.numpy(), "args_1": i.numpy()}
     session, plain = strew.Session(model), strew.optimize(model, target="no-scatter")
     assert "max=" in str(session.describe()) and not plain.report.remaining
-    for result in (session.run(None, feed), ort.reference(plain.model).run(feed)):
+    assert not any(scatter.warnings for scatter in strew.optimize(model).report.scatters)
+    guarded = strew.optimize(model, target="openvino")
+    assert "TopK" not in guarded.report.operators_after
+    others = (ort.reference(other.model).run(feed) for other in (plain, guarded))
+    for result in (session.run(None, feed), *others):
         np.testing.assert_array_equal(result[0], layer(x, i))

@@ -497,3 +497,14 @@ def test_an_output_that_was_declared_with_the_wrong_rank():
     model = build('y = ScatterND <reduction = "add"> (x, i, u)', feed)
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, ["n"]))
     onnx.checker.check_model(strew.optimize(model).model, full_check=True)
+
+
+def test_a_choice_by_size_is_made_once():
+    body = """
+        rows = Transpose(x)
+        written = ScatterND(rows, i, u)
+        y = Transpose(written)"""
+    feed = {"x": floats(16, 9), "i": np.array([[4], [1]]), "u": floats(2, 16)}
+    once = strew.optimize(build(body, feed, static={"i": [1]}))
+    assert once.report.operators_after["If"] == 1
+    assert strew.optimize(once.model).report.operators_after == once.report.operators_after

@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir
 
+from strew.backends.onnx.builder import is_emitted
 from strew.backends.onnx.targets import Target, target_named
 from strew.errors import ModelError, root_cause
 from strew.frontends.onnx.indexing import SCATTERS
@@ -69,12 +70,13 @@ def optimize(
 def _rewrite(model: onnx_ir.Model, target: Target) -> list[ScatterReport]:
     if SCATTERS.keys().isdisjoint(count_operators(model)):
         return []
-    if not target.has_scatters:
-        detours.straighten(model, reversed(list(model.graphs())))
+    if not (target.has_scatters and target.rows_race):
+        detours.straighten(model, reversed(list(model.graphs())), may_lose_nan=target.has_scatters)
     reader = rewriter.read(model, ort.Prober(model.opset_imports))
     warnings = defaultdict(list)
     for node, warning in suspects.find_suspects(reader):
-        warnings[node].append(warning)
+        if not is_emitted(node):
+            warnings[node].append(warning)
     names = {
         node: node.name or node.outputs[0].name or ""
         for node in rewriter.scatter_nodes(model.graph)

@@ -31,6 +31,7 @@ from strew.passes.nesting import merge_nested_writes
 from strew.passes.structure import recover_structure
 from strew.rewriting import calls
 
+_SETTLED = "it is part of an earlier rewrite"
 _RACE = "; as it was, it could lose updates on several threads"
 
 
@@ -82,7 +83,7 @@ class Rewriter:
     ) -> None:
         """`equal` are pairs of extents that the model's author requires to be equal."""
         self._reader, self._target = reader, target
-        self._build = Builder(reader.model, editing.value_names(reader.model))
+        self._build = Builder(reader.model, editing.all_names(reader.model))
         self._originals = {value: declared for declared, value in reader.values.items()}
         scatters = (s for s in reader.program.statements if is_op(s.origin, SCATTERS))
         self._before = {
@@ -116,7 +117,10 @@ class Rewriter:
         def may_lay_out(scatter: Scatter, transposes_cancel: bool) -> bool:
             moves_rows = scatter.origin.op_type == "ScatterND" and scatter.reduce.combine is None
             return needs_no_scatter(scatter, program) or (
-                moves_rows and transposes_cancel and self._target.has_scatters
+                moves_rows
+                and transposes_cancel
+                and self._target.has_scatters
+                and not self._is_settled(scatter.origin)
             )
 
         program, self._emit.spelled = recover_structure(self._reader.program)
@@ -124,6 +128,10 @@ class Rewriter:
         program = forward_reads(merge_nested_writes(laid_out, boxes.box_of))
         self._firsts = {s.origin: s for s in reversed(program.statements)}
         return program
+
+    def _is_settled(self, node: onnx_ir.Node) -> bool:
+        """Whether an earlier rewrite made it. Only the default target gains by such forms."""
+        return is_emitted(node) and self._target.has_scatters and self._target.rows_race
 
     def _is_first_of_its_node(self, statement: Statement) -> bool:
         return self._firsts[statement.origin] is statement
@@ -184,8 +192,8 @@ class Rewriter:
         reason = None
         if form.has_scatter and node.op_type in ("MaxUnpool", "TensorScatter"):
             reason = "its places depend on data, and the operator is made for this"
-        elif is_emitted(node) and form.has_scatter and not is_racy:
-            reason = "it is part of an earlier rewrite"
+        elif self._is_settled(node) and form.has_scatter and not is_racy:
+            reason = _SETTLED
         elif (
             form.operator
             and not is_racy
@@ -214,9 +222,8 @@ class Rewriter:
             else is_racy and self._target.orders_repeats
         )
         if not needs_repair or reduction == "mean":
-            self._note(
-                node, statement, "kept: its ranks are not known before a run, or it holds strings"
-            )
+            unknown = "its ranks are not known before a run, or it holds strings"
+            self._note(node, statement, f"kept: {_SETTLED if self._is_settled(node) else unknown}")
             return None
         self._note(node, statement, "rewritten as ScatterElements" + _RACE * is_racy)
         return functools.partial(unranked.as_safe_elements, self._build, node, dtype)

@@ -34,7 +34,7 @@ from strew.runtime.steps import Chain, KernelStep, Step, bind, last_uses
 
 def read(model: onnx_ir.Model) -> Reader:
     editing.inline_functions(model)
-    detours.straighten(model, [model.graph])
+    detours.straighten(model, [model.graph], may_lose_nan=False)
     probe = ort.Prober(model.opset_imports)
 
     def stays_outside(node: onnx_ir.Node) -> bool:

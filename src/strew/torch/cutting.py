@@ -11,7 +11,7 @@ from torch.fx.graph import _BoxedCodeGen
 from strew.backends.cpu.memory import Memory
 from strew.frontends.aten import dense
 from strew.torch.nodes import Role, device_of, is_own, memory_order, name_of, role_of, value_of
-from strew.torch.regions import Region
+from strew.torch.regions import Region, is_arithmetic, makes_sizes
 
 
 def fused(module: GraphModule, memory: Memory) -> GraphModule:
@@ -37,10 +37,30 @@ class _Cutter:
         self._done: dict[Node, Node] = {}
         self._sizes: dict[Any, tuple[Node, int | None]] = {}  # where each is first seen
         for node in source.nodes:
+            if not self._can_size(node):
+                self._roles[node] = Role.FOREIGN
             self._note_sizes(node)
+        for node in source.nodes:
             if self._roles[node] is Role.FOREIGN and not self._is_measure(node):
                 self._compute(node.all_input_nodes)
                 self._copy(node)
+
+    def _can_size(self, node: Node) -> bool:
+        """Whether a region can work out its shape. PyTorch can name a size that nothing defines."""
+        if self._roles[node] in (Role.FOREIGN, Role.INDEXING) or makes_sizes(node):
+            return True
+        return all(self._terms(size, node) is not None for size in _symbolic_sizes([node]))
+
+    def _terms(self, size: Any, node: Node) -> list[Any] | None:
+        """The sizes from before a node that this one is spelled with."""
+        if size.is_Integer:
+            return []
+        if size in self._sizes and self._sizes[size][0] < node:
+            return [size]
+        parts = [self._terms(part, node) for part in size.args]
+        if None in parts or not is_arithmetic(size):
+            return None
+        return [term for part in parts for term in part or ()]
 
     def _note_sizes(self, node: Node) -> None:
         value = value_of(node)
@@ -147,14 +167,13 @@ class _Cutter:
         """Those that no input shows: of views and fills, and the n in a view of 6*n as 2*n."""
         seen, inside = _symbolic_sizes(inputs), set(nodes)
         unseen = {}
-        for expr in _symbolic_sizes(nodes):
-            is_new = expr not in seen and self._sizes[expr][0] in inside
-            for part in sorted(expr.free_symbols, key=str) if is_new else [expr]:
-                if part not in seen and part in self._sizes:
-                    source, axis = self._sizes[part]
-                    if source not in inside:
+        for node in nodes:
+            for size in (size for size in _symbolic_sizes([node]) if size not in seen):
+                for term in self._terms(size, node) or ():
+                    source, axis = self._sizes[term]
+                    if term not in seen and source not in inside:
                         value = value_of(source)
-                        unseen[part] = value if axis is None else value.shape[axis]
+                        unseen[term] = value if axis is None else value.shape[axis]
         return list(unseen.values())
 
     def _escapes(self, node: Node, inside: set[Node]) -> bool:

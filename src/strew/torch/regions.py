@@ -109,7 +109,7 @@ def _lower(compose: Composer, node: Node, values: dict[Node, Any], extents: "_Ex
             value_of(n) for n in node.all_input_nodes if isinstance(value_of(n), torch.Tensor)
         ]
         types = (operands.dtype_of(tensor.dtype) for tensor in (like, *tensors[:1], like))
-        shape = () if name == "slice.Tensor" else extents.of(node)  # which makes new sizes
+        shape = () if makes_sizes(node) else extents.of(node)
         out = dense.Result(shape, next(types), next(types))
         result = dense.LOWERINGS[name](compose, out, *args, **kwargs)
     extents.learn(list(zip(like.shape, result.shape, strict=True)))
@@ -126,6 +126,17 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "Mul": algebra.mul,
     "PythonMod": algebra.mod,
 }
+
+
+def makes_sizes(node: Node) -> bool:
+    """Whether a dense operator's lowering works out its own shape."""
+    return name_of(node) == "slice.Tensor"
+
+
+def is_arithmetic(size: Any) -> bool:
+    """Whether the IR has this size's outermost operation. sympy spells `n * n` as a power."""
+    is_product = size.is_Pow and size.exp.is_Integer and size.exp > 0
+    return bool(is_product) or type(size).__name__ in _SIZE_FUNCTIONS
 
 
 def _is_nonnegative(size: Any) -> bool:
@@ -163,11 +174,9 @@ class _Extents:
     def _convert(self, size: Any) -> Expr | None:
         if size.is_Integer or size in self._known:
             return self._known.get(size) or const(int(size))
-        if size.is_Pow and size.exp.is_Integer and size.exp > 0:  # how sympy spells `n * n`
-            base = self._convert(size.base)
-            return base and functools.reduce(algebra.mul, [base] * int(size.exp))
         parts = [found for part in size.args if (found := self._convert(part))]
-        combine = _SIZE_FUNCTIONS.get(type(size).__name__)
-        return (
-            functools.reduce(combine, parts) if combine and len(parts) == len(size.args) else None
-        )
+        if not is_arithmetic(size) or len(parts) < len(size.args):
+            return None
+        if size.is_Pow:
+            return functools.reduce(algebra.mul, parts[:1] * int(size.exp))
+        return functools.reduce(_SIZE_FUNCTIONS[type(size).__name__], parts)

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import re
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import onnx_ir
@@ -16,9 +16,10 @@ from strew.ir.dtypes import FLOAT32, INT32, INT64, DType
 
 # The first opset in which Slice, Range and TopK take their arguments as tensors.
 MIN_OPSET = 11
-_PREFIX, _PLAIN = "strew_", "plain"
+_PREFIX = "strew_"
 
 T = TypeVar("T")
+Detour = Literal["slowness", "lost_nan"]
 Operand = Value | int | Sequence[int]  # plain integers become int64 constants
 
 
@@ -40,11 +41,10 @@ def is_emitted(node: onnx_ir.Node) -> bool:
     return re.search(rf"(^|/){_PREFIX}{node.op_type}_\d+$", node.name or "") is not None
 
 
-def is_detour(node: onnx_ir.Node) -> bool:
+def is_detour(node: onnx_ir.Node, avoiding: Iterable[Detour]) -> bool:
     plain = node.attributes.get_graph("else_branch") if node.op_type == "If" else None
-    return (
-        plain is not None and is_emitted(node) and (plain.name or "").startswith(_PREFIX + _PLAIN)
-    )
+    marks = tuple(_PREFIX + fault for fault in avoiding)
+    return plain is not None and is_emitted(node) and (plain.name or "").startswith(marks)
 
 
 class Builder:
@@ -190,18 +190,17 @@ class Builder:
         condition: Value | bool,
         then: Callable[[], Sequence[Value]],
         otherwise: Callable[[], Sequence[Value]],
-        is_detour: bool = True,
+        avoids: Detour | None = "slowness",
     ) -> Sequence[Value]:
         """Whatever a side builds is computed only when that side is taken.
 
-        In a detour, `then` only avoids a runtime's slowness or its loss of NaN. Strew's own
-        reductions can always take the other side.
+        `otherwise` is right for any condition, in a runtime without the fault that `then` avoids.
         """
         if isinstance(condition, bool):
             return then() if condition else otherwise()
         sides = [self._subgraph([], make) for make in (then, otherwise)]
-        if is_detour:
-            sides[1].name = self._name(_PLAIN)
+        if avoids:
+            sides[1].name = self._name(avoids)
         count = len(sides[0].outputs)
         return self.several("If", count, condition, then_branch=sides[0], else_branch=sides[1])
 

@@ -121,7 +121,7 @@ def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr, plain: Plain) -
             ids, height = table.ids(), emit.number(table.height)
             return _plan(build, ids, None if is_sorted(table.rows) else _sort(build, ids, height))
 
-        return build.branch(is_large, cut, unused, is_detour=False)
+        return build.branch(is_large, cut, unused, avoids=None)
 
     chunks = _Chunks(*build.once(("chunks", table.rows.identity, is_large), plan))
     is_fast = is_large

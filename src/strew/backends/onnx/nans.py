@@ -51,5 +51,8 @@ def as_elements(emit: Emitter, scatter: Scatter) -> Value:
 
     seen = [emit.tensor(scatter.value, scatter.domain), *base_if_unknown(emit, scatter)]
     return emit.build.branch(
-        suspect(emit.build, seen), with_nans, lambda: [rows.as_elements(emit, scatter)]
+        suspect(emit.build, seen),
+        with_nans,
+        lambda: [rows.as_elements(emit, scatter)],
+        avoids="lost_nan",
     )[0]

@@ -21,7 +21,7 @@ def count_names(model: onnx_ir.Model) -> Names:
     )
 
 
-def value_names(model: onnx_ir.Model) -> set[str | None]:
+def all_names(model: onnx_ir.Model) -> set[str | None]:
     return {name for _, name in count_names(model)}
 
 
@@ -33,7 +33,7 @@ def inline_functions(
         from onnx_ir.passes.common import InlinePass
 
         for function in filter(criteria or bool, model.functions.values()):
-            _forget_shapes(function)
+            _forget_shapes(function.all_nodes())
         InlinePass(criteria)(model)
 
 

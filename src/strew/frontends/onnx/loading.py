@@ -60,7 +60,7 @@ def load_model(source: ModelSource, folder: Path | None = None) -> onnx_ir.Model
         raise ModelError(f"{subject} is not a valid ONNX model: {root_cause(error)}") from error
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-    _check_depth(model.graph, subject)
+    _check_depth([model.graph, *(function.graph for function in model.functions.values())], subject)
     _check_calls(model, subject)
     _check_names(model, subject)
     for tensor in external_tensors(model):
@@ -97,8 +97,7 @@ def _parse(proto: onnx.ModelProto, data: bytes, subject: str) -> None:
         raise ModelError(f"{subject} is not an ONNX model, or is cut short") from error
 
 
-def _check_depth(graph: onnx_ir.Graph, subject: str) -> None:
-    level = [graph]
+def _check_depth(level: list[onnx_ir.Graph], subject: str) -> None:
     for _ in range(MAX_SUBGRAPH_DEPTH + 1):
         level = [inner for outer in level for node in outer for inner in subgraphs(node)]
     if level:
@@ -131,7 +130,7 @@ def _check_calls(model: onnx_ir.Model, subject: str) -> None:
 
 def _check_names(model: onnx_ir.Model, subject: str) -> None:
     """Protobuf gives bytes for a string that is not UTF-8."""
-    names: list[object] = [*editing.value_names(model)]
+    names: list[object] = [*editing.all_names(model)]
     for node in model.graph.all_nodes():
         names += (node.op_type, node.domain, *node.attributes)
     if damaged := [name for name in names if isinstance(name, bytes)]:
