@@ -95,7 +95,6 @@ DAMAGE = {
     "web page": lambda path: path.write_text("<!DOCTYPE html><html>Sign in</html>"),
     "Git LFS": lambda path: path.write_text(POINTER),
     "w.bin is a Git LFS": lambda path: weights(path).write_text(POINTER.ljust(TABLE.nbytes)),
-    "hard link": lambda path: os.link(weights(path), path.with_name("twin")),
     "no file name": edited(lambda g: setattr(g.initializer[0].external_data[0], "value", "a\0")),
     "4 are declared": edited(lambda g: setattr(g.initializer[0].external_data[2], "value", "4")),
     "UTF-8": lambda path: path.write_bytes(path.read_bytes().replace(b"Add", b"A\xffd")),
@@ -115,6 +114,14 @@ def test_a_damaged_model_gets_one_line(folder, cause, command):
     result = strew(command, folder / "M.ONNX", *target, "--inputs", folder / "in.npz")
     assert result.exit_code == 1 and cause in result.output and result.output.count("\n") == 1
     assert out.read_text() == "earlier"
+
+
+def test_weights_in_a_hard_link_get_one_line(folder):
+    os.link(weights(folder / "M.ONNX"), folder / "twin")
+    result = strew("run", folder / "M.ONNX", "--inputs", folder / "in.npz")
+    assert (
+        result.exit_code == 1 and "hard links" in result.output and result.output.count("\n") == 1
+    )
 
 
 def test_a_full_disk(folder, monkeypatch):

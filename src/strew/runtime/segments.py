@@ -12,7 +12,7 @@ from strew.backends.cpu.threads import Pool
 from strew.errors import BadIndexError, ModelError
 from strew.frontends.onnx.inference import ExtentNames
 from strew.frontends.onnx.reader import Reader
-from strew.frontends.onnx.weights import external_tensors
+from strew.frontends.onnx.weights import array_of, external_tensors
 from strew.ir import dtypes
 from strew.ir.dtypes import Array
 from strew.ir.expr import Buffer, Expr, Value, loaded, symbols
@@ -49,12 +49,9 @@ class Weights:
     def array(self, value: Value) -> Array:
         if value not in self.arrays:
             tensor = self._tensors[value]
-            try:
-                array = tensor.numpy()
-                if tensor.dtype == onnx_ir.DataType.STRING:
-                    array = np.char.decode(array, "utf-8").astype(object)
-            except ValueError as error:
-                raise ModelError(f"the weights of {value.name!r} are damaged: {error}") from error
+            array = array_of(tensor)
+            if tensor.dtype == onnx_ir.DataType.STRING:
+                array = np.char.decode(array, "utf-8").astype(object)
             self.arrays[value] = np.require(array, requirements=["C", "A"])
         return self.arrays[value]
 

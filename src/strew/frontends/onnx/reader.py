@@ -16,6 +16,7 @@ from strew.frontends.onnx.elementwise import ELEMENTWISE, REAL
 from strew.frontends.onnx.graphs import captured, fed_inputs, is_op, subgraphs
 from strew.frontends.onnx.indexing import GATHERS, SCATTERS
 from strew.frontends.onnx.movement import MEASURES, MOVEMENTS
+from strew.frontends.onnx.weights import array_of
 from strew.ir import dtypes
 from strew.ir.dtypes import Array
 from strew.ir.expr import Buffer, Expr, Op, Value, const
@@ -174,7 +175,7 @@ class Reader:
         declared = onnx.helper.make_tensor_type_proto(tensor.dtype, tensor.shape.numpy())
         constant = self._declare(value, declared, inference.ExtentNames())
         self.tensors[constant] = tensor
-        self.program.constants[constant] = tensor.numpy
+        self.program.constants[constant] = functools.partial(array_of, tensor)
 
     def _read_node(self, node: onnx_ir.Node) -> None:
         label = label_of(node)

@@ -1,4 +1,4 @@
-"""Weights that lie in files of their own."""
+"""Finds and reads weights, which may lie in files of their own."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +9,7 @@ import onnx_ir
 
 from strew.errors import ModelError
 from strew.frontends import downloads
+from strew.ir.dtypes import Array
 
 
 def external_tensors(model: onnx_ir.Model) -> Iterator[onnx_ir.ExternalTensor]:
@@ -49,10 +50,15 @@ def attach(tensor: onnx_ir.ExternalTensor, folder: Path) -> None:
     if not path.is_file():
         raise ModelError(f"{subject} are missing: there is no file {path}")
     downloads.check_file(path)
-    status = path.stat()
-    if status.st_nlink > 1:
-        raise ModelError(f"{subject} are in a hard link, which ONNX does not allow: copy {path}")
-    if status.st_size < (tensor.offset or 0) + tensor.nbytes:
+    if path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
         raise ModelError(f"{subject} are cut short in {path}")
     if tensor.length and tensor.length != tensor.nbytes:
         raise ModelError(f"{subject} take {tensor.nbytes} bytes, but {tensor.length} are declared")
+
+
+def array_of(tensor: onnx_ir.TensorProtocol) -> Array:
+    try:
+        array: Array = tensor.numpy()
+    except ValueError as error:  # too few bytes, or a file that onnx_ir will not open
+        raise ModelError(f"the weights of {tensor.name!r} cannot be read: {error}") from error
+    return array
