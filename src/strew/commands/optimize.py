@@ -10,7 +10,7 @@ import click
 from strew.backends.onnx.targets import TARGETS
 from strew.commands import arrays, display
 from strew.errors import MismatchError
-from strew.frontends.onnx.loading import load_model
+from strew.frontends.onnx.loading import ModelSource, load_model
 from strew.optimizer import api, verification
 from strew.optimizer.report import Report
 from strew.rewriting.importing import as_onnx
@@ -22,8 +22,9 @@ _MAX_LOOP_LENGTH = 240
 def optimize_model(
     model: Path, out: Path, inputs: Path | None, target: str, verify: bool, as_json: bool
 ) -> None:
+    source = as_onnx(model)
     try:
-        optimized = api.optimize(model, _feed(model, inputs), target, verify)
+        optimized = api.optimize(source, _feed(source, inputs), target, verify)
     except MismatchError as error:
         raise click.ClickException(f"{error}. Nothing was written.") from error
     optimized.save(out)
@@ -42,19 +43,18 @@ def explain_model(model: Path, target: str, as_json: bool) -> None:
 
 
 def verify_models(a: Path, b: Path, inputs: Path | None) -> None:
-    first, second = (verification.Subject.of(str(path), path) for path in (a, b))
-    result = verification.verify(first, second, _feed(a, inputs), must_run_in_ort=False)
+    source = as_onnx(a)
+    first, second = verification.Subject.of(str(a), source), verification.Subject.of(str(b), b)
+    result = verification.verify(first, second, _feed(source, inputs), must_run_in_ort=False)
     if not result.verified:
         raise click.ClickException(result.detail)
     display.say(result.detail)
 
 
-def _feed(model: Path, inputs: Path | None) -> dict[str, Any] | None:
-    return (
-        None
-        if inputs is None
-        else arrays.read_feed(inputs, interface.inputs_of(load_model(as_onnx(model))))
-    )
+def _feed(model: ModelSource, inputs: Path | None) -> dict[str, Any] | None:
+    if inputs is None:
+        return None
+    return arrays.read_feed(inputs, interface.inputs_of(load_model(model)))
 
 
 def show_report(report: Report, as_json: bool = False) -> None:

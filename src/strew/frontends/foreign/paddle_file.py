@@ -30,9 +30,10 @@ _PREFIX = struct.Struct("<IQIi")
 
 
 def read(path: Path) -> list[Operator]:
-    downloads.check_file(path)
+    text = path.read_bytes()
+    downloads.check_content(text, path)
     try:
-        program = json.loads(path.read_bytes())
+        program = json.loads(text)
         is_program = program["base_code"]["magic"] == "pir"
     except (ValueError, KeyError, TypeError, RecursionError):
         is_program = False
@@ -82,8 +83,8 @@ def _weights(path: Path, declared: dict[str, Any]) -> Iterator[tuple[str, Array]
     """They lie in the order of their names."""
     if not path.is_file():
         raise ModelError(f"the program's weights are missing: there is no file {path}")
-    downloads.check_file(path)
     data, position = path.read_bytes(), 0
+    downloads.check_content(data, path)
     misfit = ModelError(f"{path} is cut short, or holds another program's weights")
     for name, type_ in sorted(declared.items()):
         try:
