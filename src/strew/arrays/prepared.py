@@ -35,11 +35,14 @@ class Prepared:
     def _starts(self, size: int) -> Tensor:
         """With empty segments added at the end."""
         starts = self._segments["starts"]
-        if size != self.size and size not in self._longer:
+        if size == self.size:
+            return starts
+        if (longer := self._longer.get(size)) is None:
             places = np.minimum(np.arange(size + 1), self.size)
+            longer = run(elements.take, (0,), (), {"data": starts, "indices": places})
             self._longer.clear()
-            self._longer[size] = run(elements.take, (0,), (), {"data": starts, "indices": places})
-        return starts if size == self.size else self._longer[size]
+            self._longer[size] = longer
+        return longer  # not looked up again: another thread may have cleared it
 
     def __repr__(self) -> str:
         return f"Prepared({self.count} {'edges' if self._edges else 'ids'}, size={self.size})"

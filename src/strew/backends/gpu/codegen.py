@@ -168,6 +168,7 @@ class _Generator:
         math = self._math
         (initial, var, start, stop, term) = expr.args
         op, is_total = expr.payload
+        assert op is Op.ADD or not is_total, "only a sum is reduced in lanes here"
         block = "[R, C]" if is_total else self._block
         first = math.literal(const(0, expr.dtype)) if is_total else self._value(initial)
         running = tuple(code(f"tl.broadcast_to({part}, {block})") for part in first)
