@@ -70,7 +70,7 @@ def optimize(
 def _rewrite(model: onnx_ir.Model, target: Target) -> list[ScatterReport]:
     if SCATTERS.keys().isdisjoint(count_operators(model)):
         return []
-    if not (target.has_scatters and target.rows_race):
+    if not target.needs_detours:
         detours.straighten(model, reversed(list(model.graphs())), may_lose_nan=target.has_scatters)
     reader = rewriter.read(model, ort.Prober(model.opset_imports))
     warnings = defaultdict(list)

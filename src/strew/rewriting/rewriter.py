@@ -130,8 +130,8 @@ class Rewriter:
         return program
 
     def _is_settled(self, node: onnx_ir.Node) -> bool:
-        """Whether an earlier rewrite made it. Only the default target gains by such forms."""
-        return is_emitted(node) and self._target.has_scatters and self._target.rows_race
+        """Whether an earlier rewrite made it, and so it stays."""
+        return is_emitted(node) and self._target.needs_detours
 
     def _is_first_of_its_node(self, statement: Statement) -> bool:
         return self._firsts[statement.origin] is statement

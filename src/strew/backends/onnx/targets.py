@@ -20,6 +20,11 @@ class Target:
     # Whether to select single elements by GatherElements, where Concat and Where would be slow.
     picks_elements: bool = False
 
+    @property
+    def needs_detours(self) -> bool:
+        """Whether it gains by the forms that lead around ONNX Runtime's scatters."""
+        return self.has_scatters and self.rows_race
+
 
 TARGETS = {
     target.name: target

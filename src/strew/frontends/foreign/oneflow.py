@@ -1,6 +1,6 @@
 """OneFlow's operators. Its graphs have fixed shapes."""
 
-import functools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -194,9 +194,7 @@ def _batch_norm(
 def _variance(g: Graph, a: Attributes, x: Value) -> Any:
     distance = g("Sub", x, layers.reduce(g, "ReduceMean", x, a["dim"], True))
     squares = layers.reduce(g, "ReduceSumSquare", distance, a["dim"], a["keepdim"])
-    count = functools.reduce(
-        lambda n, axis: n * extent_of(x, axis), a["dim"] or range(rank_of(x)), 1
-    )
+    count = math.prod(extent_of(x, axis) for axis in a["dim"] or range(rank_of(x)))
     return g("Div", squares, count - a["unbiased"])
 
 
