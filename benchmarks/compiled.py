@@ -10,7 +10,7 @@ from functools import partial
 
 import click
 import torch
-from torch_geometric import nn
+from geometric import nn
 from workloads import THREADS, added_peak
 
 from strew.checking import timing

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 import torch
-from torch_geometric import nn
+from geometric import nn
 
 
 class Pooled(torch.nn.Module):

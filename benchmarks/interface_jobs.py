@@ -37,7 +37,7 @@ def messages(edges: int) -> tuple[np.ndarray, np.ndarray, int]:
 
 def network():
     import torch
-    from torch_geometric import nn
+    from geometric import nn
 
     torch.manual_seed(0)
     make = partial(nn.ResGatedGraphConv, WIDTH, WIDTH, aggr="mean")

@@ -10,7 +10,7 @@ NETWORKS = ["GCN", "GraphSAGE", "GIN", "GAT", "EdgeCNN"]
 
 
 def network(name):
-    from torch_geometric import nn  # late: it replaces torch.index_select, which others sample
+    from geometric import nn  # late: it replaces torch.index_select, which others sample
 
     return getattr(nn, name)(8, 16, 2, 4, **({"heads": 2} if name == "GAT" else {}))
 

@@ -93,7 +93,7 @@ def _apply(recipe: Recipe, numbers: Sequence[int], tensors: Tensors) -> Tensors:
 def _with_gradient(recipe: Recipe, numbers: Sequence[int], tensors: Tensors) -> Tensors:
     is_needed = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if is_needed or torch.autograd.forward_ad._current_level >= 0:
-        return list(_Differentiable.apply(recipe, numbers, *tensors))  # type: ignore[no-untyped-call]
+        return list(_Differentiable.apply(recipe, numbers, *tensors))
     return _compute(recipe, numbers, tensors)
 
 

@@ -65,8 +65,9 @@ def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
 
 def _size(node: Node) -> float:
     """In the example, or NaN where that depends on data."""
-    extents = (n.node.hint if isinstance(n, torch.SymInt) else n for n in value_of(node).shape)
-    return math.prod(math.nan if extent is None else extent for extent in extents)
+    shape = value_of(node).shape
+    extents: list[Any] = [n.node.hint if isinstance(n, torch.SymInt) else n for n in shape]
+    return float(math.prod(math.nan if extent is None else extent for extent in extents))
 
 
 def _without_copies(module: GraphModule) -> GraphModule:

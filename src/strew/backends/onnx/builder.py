@@ -5,7 +5,7 @@ import itertools
 import re
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir
@@ -18,7 +18,6 @@ from strew.ir.dtypes import FLOAT32, INT32, INT64, DType
 MIN_OPSET = 11
 _PREFIX = "strew_"
 
-T = TypeVar("T")
 Detour = Literal["slowness", "lost_nan"]
 Operand = Value | int | Sequence[int]  # plain integers become int64 constants
 
@@ -69,7 +68,7 @@ class Builder:
         self._place = lambda new: graph.insert_before(node, new)
         self._memo = ChainMap(self._memos[graph])
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gave for this key before, if that is visible from here."""
         if key not in self._memo:
             self._memo[key] = make()

@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from strew.backends.shared import direct
 from strew.backends.shared.actions import Action, Release, Runner
@@ -20,7 +20,6 @@ from strew.ir.polynomial import product
 from strew.ir.rows import Rows
 from strew.ir.statements import Gather
 
-Schedule = TypeVar("Schedule")
 
 # A pass over the whole result pays only where this share of its rows can be updated.
 MAX_ROWS_PER_UPDATE = 4
@@ -99,7 +98,9 @@ class ScatterRunner(abc.ABC):
     @abc.abstractmethod
     def _schedule(self, load: Load, sizes: Env) -> list[Action]: ...
 
-    def _made(self, kind: Callable[..., Schedule], load: Load, *others: object) -> Schedule:
+    def _made[Schedule](
+        self, kind: Callable[..., Schedule], load: Load, *others: object
+    ) -> Schedule:
         """`kind(scatter, *others, counting, machine)`, built once."""
         if (key := (kind, load.counting, load.is_whole)) not in self._scratching:
             scatter = self._rows.as_whole if load.is_whole else self._scatter
