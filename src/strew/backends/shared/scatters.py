@@ -20,7 +20,6 @@ from strew.ir.polynomial import product
 from strew.ir.rows import Rows
 from strew.ir.statements import Gather
 
-
 # A pass over the whole result pays only where this share of its rows can be updated.
 MAX_ROWS_PER_UPDATE = 4
 
