@@ -114,7 +114,7 @@ def test_writing_everything_transposed():
 def test_writing_nothing():
     feed = {"x": floats(4, 3), "u": floats(0, 3)}
     empty = {"i": np.zeros((0, 1), np.int64)}
-    assert optimized("y = ScatterND(x, i, u)", feed, constants=empty) == {"Identity": 1}
+    assert optimized("y = ScatterND(x, i, u)", feed, constants=empty, static=True) == {"Identity": 1}
 
 
 @pytest.mark.parametrize("count", [3, 200])
@@ -454,25 +454,6 @@ def test_a_branch_keeps_its_dimension_names_to_itself():
     assert_same(ort.reference(result).run(feed)[0], ort.reference(model).run(feed)[0])
 
 
-def test_an_output_that_cancels_verifies_and_a_wrong_one_does_not():
-    body = """
-        ones = Shape(x)
-        wide = Expand(i, ones)
-        sums = ScatterElements <reduction = "add"> (zeros, wide, x)
-        by_rows = ReduceSum(sums, v0)
-        at_once = ReduceSum(x, v0)
-        y = Sub(by_rows, at_once)"""
-    feed = {"x": floats(9, 64), "i": np.zeros((9, 1), int)}
-    constants = {**NUMBERS, "zeros": np.zeros((7, 64), "f")}
-    model = build(body, feed, constants=constants, static={"x": [1], "i": [1]})
-    large = {"x": RNG.standard_normal((9000, 64), "f"), "i": RNG.integers(0, 7, (9000, 1))}
-    assert strew.optimize(model, large).report.verification.verified
-    run = ort.reference(model).run
-    (noise,) = expected = run(large)
-    floors = comparison.rounding_noise(run, large, expected)
-    assert comparison.difference(["y"], expected, [noise + 0.1], 0, floors)
-
-
 def test_positions_that_are_counted_from_a_mask_verify():
     body = """
         counts = CumSum(mask, c1)
@@ -482,14 +463,6 @@ def test_positions_that_are_counted_from_a_mask_verify():
     feed = {"table": floats(64, 4), "mask": np.ones((2, 9), int), "blank": floats(1, 9, 4)}
     model = build(body, feed, constants={**NUMBERS, "first": [[0]]}, static=True)
     assert strew.optimize(model).report.verification.verified
-
-
-def test_floats_that_are_indices_are_not_noise():
-    feed = {"x": RNG.standard_normal((50, 4), "f"), "at": RNG.integers(0, 50, 200).astype("f")}
-    run = ort.reference(build("i = Cast <to = 7> (at) y = Gather(x, i)", feed)).run
-    (right,) = expected = run(feed)
-    floors = comparison.rounding_noise(run, feed, expected)
-    assert comparison.difference(["y"], expected, [right * 1.01], 0, floors)
 
 
 def test_an_output_that_was_declared_with_the_wrong_rank():

@@ -1,94 +1,99 @@
 """Whether two runs gave the same results, up to the rounding of reordered sums."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx_ir
 
-from strew.errors import StrewError
 from strew.ir import dtypes
+from strew.ir.dtypes import Array, DType
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2, "float64": 1e-9, "complex128": 1e-9}
 # Roundings add up over many layers, and ONNX Runtime leaves out some of them.
-_OF_WHOLE_MODELS = {onnx_ir.DataType.FLOAT16: 0.05, onnx_ir.DataType.BFLOAT16: 0.12}
+_OF_WHOLE_MODELS = {"float16": 0.05, "bfloat16": 0.12}
 _DEFAULT_TOLERANCE = 1e-3
 _SAMPLE = 100_000
-_NOISE_MARGIN = 10
-_MAX_NOISE = 0.01  # of a typical input; more is not rounding
 
 
-def least_tolerance(model: onnx_ir.Model) -> float:
-    """A model that computes in 16 bits is no more exact than that, whatever its outputs' type."""
-    casts = (node for node in model.graph.all_nodes() if node.op_type == "Cast")
-    codes = {node.attributes.get_int("to") for node in casts} | {
-        v.dtype for v in model.graph.inputs
-    }
-    return max((least for code, least in _OF_WHOLE_MODELS.items() if code in codes), default=0)
+def least_tolerance(roundings: Mapping[DType, int]) -> float:
+    """A result is no more exact than the types that it was rounded to on its way, and how often."""
+    each = (
+        min(
+            _TOLERANCES.get(dtype.name, _DEFAULT_TOLERANCE) * math.sqrt(count),
+            _OF_WHOLE_MODELS.get(dtype.name, _DEFAULT_TOLERANCE),
+        )
+        for dtype, count in roundings.items()
+    )
+    return max(each, default=0)
 
 
 def difference(
     names: Sequence[str],
     expected: Sequence[Any],
     actual: Sequence[Any],
-    least: float = 0,
-    noise: Sequence[float] = (),
+    least: Mapping[str, float] | None = None,
+    noise: float = 0,
 ) -> str | None:
     """The first disagreement in words, or None.
 
-    `least` is a floor for the relative tolerance of floats, and `noise` for each output's absolute.
+    `least` has floors for outputs' relative tolerances, and `noise` is one for the absolute.
     """
-    for name, want, got, floor in zip(
-        names, expected, actual, noise or [0] * len(names), strict=True
-    ):
-        if found := _difference(want, got, least, floor):
+    for name, want, got in zip(names, expected, actual, strict=True):
+        if found := _difference(want, got, (least or {}).get(name, 0), noise):
             return f"output {name!r} {found}"
     return None
 
 
-def rounding_noise(
-    run: Callable[[Mapping[str, Any]], Sequence[Any]],
-    feed: Mapping[str, Any],
-    results: Sequence[Any],
-) -> list[float]:
-    """How far each output moves when the inputs' last bits do. One that cancels is all noise."""
-    rng = np.random.default_rng(0)
-    scale = max((_typical_size(a.astype(float)) for a in feed.values() if _is_float(a)), default=0)
-
-    def nudged(array: Any) -> Any:
-        if not _is_float(array):
-            return array
-        steps = rng.integers(-2, 3, array.shape) * float(ml_dtypes.finfo(array.dtype).eps)
-        is_whole = np.floor(array) == array  # such a number is exact, and may be an index
-        return np.asarray(array * (1 + steps * ~is_whole), array.dtype)
-
-    def spread(before: Any, after: Any) -> float:
-        if not _is_float(before) or before.shape != after.shape:
-            return 0
-        moves = np.abs(before.astype(float) - after.astype(float))
-        moves = moves[np.isfinite(moves)]
-        # Not the largest: a few elements jump where the nudge breaks a tie.
-        usual = float(np.quantile(moves, 0.9, method="lower")) if moves.size else 0
-        return min(_NOISE_MARGIN * usual, _MAX_NOISE * scale)
-
-    with np.errstate(all="ignore"), contextlib.suppress(StrewError):
-        return list(map(spread, results, run({name: nudged(a) for name, a in feed.items()})))
-    return []
+def elements(result: Any) -> Array:
+    """All that a tensor, a sequence or a map holds, as a vector of one of NumPy's own types."""
+    if isinstance(result, dict):
+        return _array([result[key] for key in sorted(result)])
+    if isinstance(result, list):
+        return np.concatenate([*map(elements, result)] or [np.empty(0)])
+    return np.empty(0) if result is None else _native(_array(result)).reshape(-1)
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and dtypes.kind(value.dtype) == "float"
+def layout(result: Any) -> object:
+    """All that there is to a result but its elements."""
+    if isinstance(result, dict):
+        return sorted(result)
+    if isinstance(result, list):
+        return tuple(map(layout, result))
+    return None if result is None else (_array(result).dtype, np.shape(result))
 
 
-def _difference(want: Any, got: Any, least: float, noise: float = 0) -> str | None:
+def _array(value: Any) -> Array:
+    """ONNX Runtime gives a map's float32 values as Python's floats."""
+    array = np.asarray(value)
+    if array.dtype.kind == "U":
+        return array.astype(object)
+    is_python = array.dtype == dtypes.FLOAT64 and not isinstance(value, np.ndarray | np.generic)
+    return array.astype(np.float32) if is_python else array
+
+
+def _native(array: Array) -> Array:
+    if dtypes.is_native(array.dtype) and not dtypes.is_half(array.dtype):
+        return array
+    with contextlib.suppress(ValueError):  # not an integer type
+        return array.astype(np.min_scalar_type(-ml_dtypes.iinfo(array.dtype).max - 1))
+    return array.astype(np.float32)
+
+
+def _difference(want: Any, got: Any, least: float, noise: float) -> str | None:
     if isinstance(want, list) and isinstance(got, list):
         if len(want) != len(got):
-            return f"has {len(got)} tensors, expected {len(want)}"
-        return next(filter(None, map(_difference, want, got, [least] * len(want))), None)
-    if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
-        want, got = list(want.values()), [got[key] for key in want]
+            return f"has {len(got)} items, expected {len(want)}"
+        if not any(isinstance(item, dict) for item in want[:1]):
+            found = (_difference(*pair, least, noise) for pair in zip(want, got, strict=True))
+            return next(filter(None, found), None)
+    if not all(isinstance(side, np.ndarray) for side in (want, got)):
+        if layout(want) != layout(got):
+            return "has other keys, or is another kind of value"
+        if want is None or isinstance(want, list | dict):
+            want, got = elements(want), elements(got)
     want, got = np.asarray(want), np.asarray(got)
     if want.shape != got.shape or want.dtype != got.dtype:
         return f"is {got.dtype} {list(got.shape)}, expected {want.dtype} {list(want.shape)}"
@@ -102,7 +107,7 @@ def _difference(want: Any, got: Any, least: float, noise: float = 0) -> str | No
     )
 
 
-def _typical_size(array: dtypes.Array) -> float:
+def typical_size(array: Array) -> float:
     """A sum that cancels is only as exact as its terms, whose size a typical element stands for.
 
     Fills and masked scores, however many and however large, must not count as typical.
@@ -113,18 +118,26 @@ def _typical_size(array: dtypes.Array) -> float:
     if not sizes.size:
         return 0
     lowest, median = np.quantile(sizes, [0.01, 0.5], method="lower")
-    return float(min(median, 50 * lowest))  # about the same, for normally distributed values
+    return min(float(median), 50 * float(lowest))  # about the same, for normal values
 
 
-def _is_close(want: dtypes.Array, got: dtypes.Array, least: float, noise: float) -> dtypes.Array:
-    if dtypes.kind(want.dtype) not in ("float", "complex"):
-        return np.asarray((want == got) | ((want != want) & (got != got)))
-    tolerance = max(_TOLERANCES.get(want.dtype.name, _DEFAULT_TOLERANCE), least)
-    if dtypes.is_half(want.dtype):
-        want, got = want.astype(np.float32), got.astype(np.float32)
+def _is_close(want: Array, got: Array, least: float = 0, noise: float = 0) -> Array:
+    """For each element of two arrays of one shape and type."""
+    dtype, want, got = want.dtype, _native(want), _native(got)
+    is_same = np.asarray((want == got) | ((want != want) & (got != got)))
+    if dtypes.kind(dtype) not in ("float", "complex") or is_same.all():
+        return is_same
+    tolerance = max(_TOLERANCES.get(dtype.name, _DEFAULT_TOLERANCE), least)
     with np.errstate(all="ignore"):
-        return np.asarray(
-            np.isclose(
-                got, want, tolerance, max(tolerance * _typical_size(want), noise), equal_nan=True
-            )
-        )
+        absolute = max(tolerance * typical_size(want), noise)
+        return np.asarray(is_same | np.isclose(got, want, tolerance, absolute))
+
+
+def differing(want: Any, got: Any, least: float, noise: float) -> Array:
+    """For each of the `elements` of two results with one `layout`."""
+    if isinstance(want, list) and want and not isinstance(want[0], dict):
+        pairs = zip(want, got, strict=True)
+        return np.concatenate([differing(*pair, least, noise) for pair in pairs])
+    if not isinstance(want, np.ndarray):
+        want, got = elements(want), elements(got)
+    return ~_is_close(want, got, least, noise).reshape(-1)

@@ -2,11 +2,12 @@
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from strew.checking.sizes import Scale, Sizer
+from strew.checking.spreads import MILD, USUAL, Spread
 from strew.frontends.onnx.reader import Reader
 from strew.ir import algebra, dtypes, host
 from strew.ir.dtypes import Array
@@ -39,9 +40,17 @@ class Sampler:
         return f"input {unknown[0]!r} is not a numeric tensor of known rank" if unknown else None
 
     def attempts(
-        self, scales: Sequence[Scale], seed: int = 0, negative: bool = False
+        self,
+        scales: Sequence[Scale],
+        seed: int = 0,
+        negative: bool = False,
+        spread: Spread = USUAL,
+        sizing: Collection[str] = (),
     ) -> Iterator[Feed]:
-        """Feeds that are likely to be valid, the most telling first. Only a run can say."""
+        """Feeds that are likely to be valid, the most telling first. Only a run can say.
+
+        Indices keep to their range, the inputs in `sizing` stay small, and others follow `spread`.
+        """
         rng = np.random.default_rng(seed)
         inputs = [value for value in self._wanted if isinstance(value, Buffer)]
         for scale in () if self.obstacle else scales:
@@ -50,9 +59,12 @@ class Sampler:
             if sum(8 * math.prod(shape) for shape in shapes.values()) > MAX_BYTES:
                 continue
             for plain in (False, True):
-                feed = {b: _noise(b, shapes[b], rng, plain) for b in inputs}
+                feed = {
+                    b: _numbers(b, shapes[b], rng, MILD if b.name in sizing else spread, plain)
+                    for b in inputs
+                }
                 self._fill_indices(feed, sizes, rng, negative and not plain, plain)
-                for symbol, size in sizes.items():
+                for symbol, size in sizes.items() if plain or spread is USUAL else ():
                     if symbol.op is Op.ITEM and symbol.payload[0] in feed:
                         feed[symbol.payload[0]].flat[symbol.payload[1]] = size
                 yield {buffer.name: array for buffer, array in feed.items()}
@@ -116,8 +128,10 @@ def _summands(index: Expr) -> list[Expr]:
     return [load for arg in index.args if arg.has(Op.LOAD) for load in _summands(arg)]
 
 
-def _noise(buffer: Buffer, shape: tuple[int, ...], rng: np.random.Generator, plain: bool) -> Array:
+def _numbers(
+    buffer: Buffer, shape: tuple[int, ...], rng: np.random.Generator, spread: Spread, plain: bool
+) -> Array:
     """With `plain`, masks and flags are all set: the one pattern whose count is known."""
-    if dtypes.is_exact(buffer.dtype):
-        return np.asarray(rng.integers(int(plain), 2, shape), buffer.dtype)
-    return np.asarray(rng.standard_normal(shape, np.float32)).astype(buffer.dtype)
+    if plain and dtypes.is_exact(buffer.dtype):
+        return np.ones(shape, buffer.dtype)
+    return spread.draw(buffer.dtype, shape, rng)

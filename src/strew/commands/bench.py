@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from strew.checking import comparison, timing
+from strew.checking.dependence import Dependence
 from strew.checking.samples import Feed, Sampler
 from strew.checking.sizes import Scale
 from strew.commands import arrays, display
@@ -54,7 +55,7 @@ def compare(model: ModelSource, session: Session, feed: Mapping[str, Any]) -> No
     feed = interface.accept_all(session.inputs, feed)
     ours = session.run(None, feed)
     contenders: dict[str, Callable[[], list[Any]]] = {"Strew": lambda: session.run(None, feed)}
-    least = comparison.least_tolerance(load_model(model))
+    least = Dependence.of(plan.read(load_model(model))).tolerances()
     verdicts: dict[str, str | None] = {}
     with display.progress() as bar:
         task = bar.add_task("Checking", total=None)

@@ -9,10 +9,12 @@ import click
 
 from strew.backends.onnx.targets import TARGETS
 from strew.commands import arrays, display
+from strew.commands.outputs import check_output
 from strew.errors import MismatchError
 from strew.frontends.onnx.loading import ModelSource, load_model
 from strew.optimizer import api, verification
 from strew.optimizer.report import Report
+from strew.optimizer.subjects import Subject
 from strew.rewriting.importing import as_onnx
 from strew.runtime import interface
 
@@ -22,6 +24,7 @@ _MAX_LOOP_LENGTH = 240
 def optimize_model(
     model: Path, out: Path, inputs: Path | None, target: str, verify: bool, as_json: bool
 ) -> None:
+    check_output(out, model, inputs, may_be_model=True)
     source = as_onnx(model)
     try:
         optimized = api.optimize(source, _feed(source, inputs), target, verify)
@@ -44,8 +47,8 @@ def explain_model(model: Path, target: str, as_json: bool) -> None:
 
 def verify_models(a: Path, b: Path, inputs: Path | None) -> None:
     source = as_onnx(a)
-    first, second = verification.Subject.of(str(a), source), verification.Subject.of(str(b), b)
-    result = verification.verify(first, second, _feed(source, inputs), must_run_in_ort=False)
+    first, second = Subject.of(str(a), source), Subject.of(str(b), b)
+    result = verification.verify(first, second, _feed(source, inputs), is_rewrite=False)
     if not result.verified:
         raise click.ClickException(result.detail)
     display.say(result.detail)

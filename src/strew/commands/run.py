@@ -3,14 +3,13 @@
 from pathlib import Path
 
 from strew.commands import arrays, display
-from strew.errors import InputError
+from strew.commands.outputs import check_output
 from strew.runtime.session import Session
 
 
 def run_model(model: Path, inputs: Path | None, outputs: Path | None, threads: int | None) -> None:
-    for source in (model, inputs):
-        if source and outputs and outputs.exists() and outputs.samefile(source):
-            raise InputError(f"--outputs would overwrite {source}")
+    if outputs is not None:
+        check_output(outputs, model, inputs, may_be_model=False)
     session = Session(model, threads)
     feed = {} if inputs is None else arrays.read_feed(inputs, session.inputs)
     names = [output.name for output in session.get_outputs()]

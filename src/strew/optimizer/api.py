@@ -13,11 +13,12 @@ import onnx_ir
 from strew.backends.onnx.builder import is_emitted
 from strew.backends.onnx.targets import Target, target_named
 from strew.errors import ModelError, root_cause
+from strew.files import references
 from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.loading import ModelSource
-from strew.optimizer import saving, suspects, verification
+from strew.optimizer import saving, suspects, training, verification
 from strew.optimizer.report import Report, ScatterReport, Verification, count_operators
-from strew.optimizer.verification import Subject
+from strew.optimizer.subjects import Subject
 from strew.rewriting import detours, rewriter
 from strew.rewriting.importing import is_converted
 from strew.runtime import ort
@@ -29,12 +30,11 @@ class Optimized:
 
     model: onnx.ModelProto
     report: Report
-    _folder: Path
-    _source: Path | None
+    _origin: saving.Origin
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model atomically. The path may be the original's."""
-        saving.save(self.model, self._folder, self._source, Path(path))
+        saving.save(self.model, self._origin, Path(path))
 
 
 def optimize(
@@ -50,21 +50,33 @@ def optimize(
     """
     chosen, original = target_named(target), Subject.of("the original", model)
     graph, folder = original.load(), original.folder
-    source = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+    source = onnx.ModelProto.FromString(original.data)
+    origin = saving.Origin.of(model, source, folder)
     if is_converted(graph):  # it must compute what its framework does
         chosen = replace(chosen, orders_repeats=True, keeps_nan=True)
     before = count_operators(graph)
-    scatters = _rewrite(graph, chosen)
+    with training.pinned(graph, source):
+        scatters = _rewrite(graph, chosen)
     try:
         proto = onnx_ir.serde.serialize_model(graph)
     except onnx_ir.serde.SerdeError as error:  # such as a note that is not UTF-8
         raise ModelError(f"the model is damaged: {root_cause(error)}") from error
+    _drop_repeated_notes(proto)
+    proto.training_info.extend(source.training_info)
+    del source  # a second copy of every weight
     checked = Verification(False, "Not verified: verification was turned off.")
     if verify:
         result = Subject("the result", proto.SerializeToString(), folder)
-        checked = verification.verify(original, result, inputs, True)
+        checked = verification.verify(original, result, inputs, is_rewrite=True)
     report = Report(target, scatters, before, count_operators(graph), checked)
-    return Optimized(proto, report, folder, source)
+    return Optimized(proto, report, origin)
+
+
+def _drop_repeated_notes(proto: onnx.ModelProto) -> None:
+    """onnx_ir writes a tensor's metadata twice."""
+    for part in references.messages(proto):
+        if isinstance(part, onnx.TensorProto) and part.metadata_props:
+            del part.metadata_props[len({entry.key for entry in part.metadata_props}) :]
 
 
 def _rewrite(model: onnx_ir.Model, target: Target) -> list[ScatterReport]:

@@ -1,65 +1,90 @@
 """Saves a model whose weights may lie in external files, without loading them."""
 
-import contextlib
+import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
-import onnx_ir
 
 from strew import files
-from strew.errors import InputError
-from strew.frontends.onnx.loading import load_model
-from strew.frontends.onnx.weights import external_tensors, stored_tensors
+from strew.errors import InputError, ModelError
+from strew.files import references
+from strew.frontends.onnx.loading import ModelSource
+from strew.frontends.onnx.weights import external_tensor
+from strew.rewriting.importing import program_files
 
 # ONNX Runtime maps a weight straight from its file if it starts on such a boundary.
 _ALIGNMENT, _ALIGNED_FROM = 2**16, 2**20
 
 
-def save(proto: onnx.ModelProto, weights_folder: Path, source: Path | None, path: Path) -> None:
-    """External weights are copied to PATH.data, unless the model replaces its `source`."""
-    model = load_model(proto, weights_folder)
-    tensors = list(external_tensors(model))
-    data = path.with_name(f"{path.name}.data")
-    in_use = {Path(tensor.path).resolve() for tensor in tensors}
-    # Rewriting the files that the source reads would break it, and there is no need to.
-    is_beside = path.absolute().parent.resolve() == weights_folder.resolve()
-    shares = is_beside and (
-        data.resolve() in in_use or (source and source.resolve() == path.resolve())
+@dataclass(frozen=True)
+class Origin:
+    """The files that a model came from."""
+
+    path: Path | None
+    folder: Path  # where its weights' locations start from
+    weights: dict[Path, object]  # each file, with its version when the model was read
+    program: list[Path]  # Paddle's or OneFlow's, which ONNX cannot stand in for
+
+    @staticmethod
+    def of(source: ModelSource, proto: onnx.ModelProto, folder: Path) -> "Origin":
+        path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
+        weights = {file: _version(file) for file in references.weight_files(proto, folder)}
+        return Origin(path, folder, weights, [] if path is None else program_files(path))
+
+
+def check_spared(output: Path, sources: dict[str, list[Path]]) -> None:
+    """Refuse an output that is one of these files, which are listed by what they are."""
+    for role, paths in sources.items():
+        for path in paths:
+            if output.exists() and path.exists() and output.samefile(path):
+                raise InputError(f"writing {output} would overwrite {role}, {path}")
+
+
+def save(proto: onnx.ModelProto, origin: Origin, path: Path) -> None:
+    """External weights are copied to a data file, unless the model replaces its original."""
+    check_spared(
+        path, {"the model's weights": [*origin.weights], "part of the model": origin.program}
     )
-    if path.resolve() in in_use or (data.resolve() in in_use and not shares):
-        raise InputError(f"saving to {path} would overwrite the model's own weights")
-    with contextlib.ExitStack() as stack:  # the weights land first, and only if all was written
-        stream = stack.enter_context(files.replacing(path))
-        if tensors and not shares:
-            proto = onnx_ir.serde.serialize_model(model)
-            places = _copy(tensors, stack.enter_context(files.replacing(data)))
-            for tensor in stored_tensors(proto):
-                _repoint(tensor, places, data.name)
-        stream.write(proto.SerializeToString())
-        stream.flush()
+    used = references.weight_files(proto, origin.folder)
+    for file in used:
+        if file in origin.weights and _version(file) != origin.weights[file]:
+            raise ModelError(f"the weights in {file} have changed since the model was optimized")
+    # Rewriting the files that the original reads would break it, and there is no need to.
+    place = path.parent.resolve() / path.name
+    replaces = origin.path is not None and origin.path.resolve() == place
+    is_beside = place.parent == origin.folder.resolve()
+    if not used or (is_beside and (replaces or Path(f"{place}.data").resolve() in used)):
+        with files.replacing(path) as stream:
+            stream.write(proto.SerializeToString())
+        return
+    moved = onnx.ModelProto()
+    moved.CopyFrom(proto)
+    with files.replacing_with_companions(path, {*origin.weights, *used}) as staged:
+        with Path(f"{staged}.data").open("xb") as stream:
+            _move_weights(moved, origin.folder, stream)
+        staged.write_bytes(moved.SerializeToString())
 
 
-Place = tuple[str, int]  # a file and an offset
+def _version(file: Path) -> object:
+    if not file.exists():
+        return None
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _copy(tensors: list[onnx_ir.ExternalTensor], stream: BinaryIO) -> dict[Place, int]:
-    """Gives each weight's new offset."""
-    offsets: dict[Place, int] = {}
-    for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
-        place = str(tensor.location), tensor.offset or 0
+def _move_weights(proto: onnx.ModelProto, folder: Path, stream: BinaryIO) -> None:
+    offsets: dict[tuple[str, int], int] = {}  # by the old file and offset
+    pairs = [(t, external_tensor(t, folder)) for t in references.stored_tensors(proto)]
+    for tensor, old in sorted(pairs, key=lambda pair: -pair[1].nbytes):
+        place = str(old.location), old.offset or 0
         if place not in offsets:
-            alignment = _ALIGNMENT if tensor.nbytes >= _ALIGNED_FROM else 64
+            alignment = _ALIGNMENT if old.nbytes >= _ALIGNED_FROM else 64
             stream.write(bytes(-stream.tell() % alignment))
             offsets[place] = stream.tell()
-            tensor.tofile(stream)
-    return offsets
-
-
-def _repoint(tensor: onnx.TensorProto, offsets: dict[Place, int], location: str) -> None:
-    old = onnx_ir.serde.deserialize_tensor(tensor)
-    assert isinstance(old, onnx_ir.ExternalTensor)
-    offset = offsets[str(old.location), old.offset or 0]
-    tensor.ClearField("external_data")
-    for key, value in (("location", location), ("offset", offset), ("length", old.nbytes)):
-        tensor.external_data.add(key=key, value=str(value))
+            old.tofile(stream)
+        entries = {"location": Path(stream.name).name, "offset": offsets[place]}
+        tensor.ClearField("external_data")
+        for key, value in (*entries.items(), ("length", old.nbytes)):
+            tensor.external_data.add(key=key, value=str(value))

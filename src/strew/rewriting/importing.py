@@ -19,27 +19,41 @@ _PLAIN = Target("plain", rows_race=False)
 
 def as_onnx(source: ModelSource) -> ModelSource:
     """ONNX is given back as it is."""
-    if not isinstance(source, str | os.PathLike):
+    program = _program_at(Path(source)) if isinstance(source, str | os.PathLike) else None
+    if program is None:
         return source
-    path, suffix = Path(source), Path(source).suffix.lower()
+    return _converted(program, "OneFlow" if program.is_dir() else "Paddle")
+
+
+def program_files(path: Path) -> list[Path]:
+    """Every file of the Paddle or OneFlow program at this path. None for ONNX."""
+    program = _program_at(path)
+    if program is None:
+        return []
+    if program.is_dir():  # what a command wrote there earlier is no part of it
+        found = (file for file in (*program.glob("*"), *program.glob("*/*")) if file.is_file())
+        return [file for file in found if file.suffix.lower() not in (".onnx", ".npz")]
+    suffixes = (".pdiparams", ".PDIPARAMS", ".pdiparams.info")
+    return [program, *map(program.with_suffix, suffixes)]
+
+
+def _program_at(path: Path) -> Path | None:
+    """OneFlow's folder or Paddle's JSON file."""
+    suffix = path.suffix.lower()
     if suffix in (".pdmodel", ".pdparams"):
         raise ModelError(
             f"{path} is not in Paddle's current format for programs. Load it in Paddle 3, save the "
             "model with paddle.jit.save, and give the .json file."
         )
     if path.is_dir():
-        return (
-            _converted(path, "OneFlow")
-            if (path / "model.mlir").exists()
-            else as_onnx(_program_in(path))
-        )
+        return path if (path / "model.mlir").exists() else _program_at(_program_in(path))
     if path.name == "model.mlir":
-        return as_onnx(path.parent)
+        return _program_at(path.parent)
     if suffix in (".json", ".pdiparams"):
-        return _converted(path if suffix == ".json" else path.with_suffix(".json"), "Paddle")
+        return path if suffix == ".json" else path.with_suffix(".json")
     # Paddle names a saved program without its extension.
     named = path.with_name(f"{path.name}.json")
-    return as_onnx(named) if not path.exists() and named.exists() else source
+    return named if not path.exists() and named.exists() else None
 
 
 def is_converted(model: onnx_ir.Model) -> bool:

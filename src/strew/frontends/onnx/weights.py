@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-import onnx.external_data_helper
 import onnx_ir
 
-from strew.errors import ModelError
+from strew.errors import ModelError, root_cause
+from strew.files import references
 from strew.frontends import downloads
 from strew.ir.dtypes import Array
 
@@ -19,10 +19,15 @@ def external_tensors(model: onnx_ir.Model) -> Iterator[onnx_ir.ExternalTensor]:
         yield from (tensor for tensor in tensors if isinstance(tensor, onnx_ir.ExternalTensor))
 
 
-def stored_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
-    """The tensors whose data lies in another file."""
-    tensors = onnx.external_data_helper._get_all_tensors(proto)
-    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+def external_tensor(proto: onnx.TensorProto, folder: Path) -> onnx_ir.ExternalTensor:
+    try:
+        tensor = onnx_ir.serde.deserialize_tensor(proto)
+    except onnx_ir.serde.SerdeError as error:
+        cause = root_cause(error)
+        raise ModelError(f"the weights of {proto.name!r} cannot be read: {cause}") from error
+    assert isinstance(tensor, onnx_ir.ExternalTensor)
+    attach(tensor, folder)
+    return tensor
 
 
 def weights_folder(proto: onnx.ModelProto, path: Path) -> Path:
@@ -30,7 +35,7 @@ def weights_folder(proto: onnx.ModelProto, path: Path) -> Path:
     folder, real = path.absolute().parent, path.resolve().parent
     if not path.is_symlink():
         return folder
-    entries = [e for t in stored_tensors(proto) for e in t.external_data if e.key == "location"]
+    entries = references.locations(proto)
     targets = [(folder / entry.value).resolve() for entry in entries]
     if not targets or not all(target.is_relative_to(real) for target in targets):
         return folder
