@@ -23,17 +23,58 @@ def program_of(record):
     return record.with_suffix(".json" if record.parent.name == "paddle" else "")
 
 
-@pytest.mark.parametrize("record", PROGRAMS, ids=lambda path: f"{path.parent.name} {path.stem}")
-def test_recorded_results(record):
+def stored_run(record):
+    """A session, its inputs, and the framework's results."""
     session, stored = strew.Session(program_of(record)), np.load(record)
     arrays = [stored[name] for name in sorted(stored, key=lambda name: name == "expected")]
     feed = dict(zip((value.name for value in session.get_inputs()), arrays, strict=False))
+    return session, feed, arrays[len(feed) :]
+
+
+@pytest.mark.parametrize("record", PROGRAMS, ids=lambda path: f"{path.parent.name} {path.stem}")
+def test_recorded_results(record):
+    session, feed, expected = stored_run(record)
     model = strew.optimize(program_of(record), feed).model
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} == {""}
     for results in (session.run(None, feed), ort.reference(model, threads=2).run(feed)):
-        for position, pair in enumerate(zip(results, arrays[len(feed) :], strict=True)):
-            np.testing.assert_allclose(*pair, 1e-4, 1e-5, err_msg=f"result {position}", strict=True)
+        for position, pair in enumerate(zip(results, expected, strict=True)):
+            options = {"err_msg": f"result {position}", "strict": True}
+            if pair[1].dtype.kind == "f":
+                np.testing.assert_allclose(*pair, 1e-4, 1e-5, **options)
+            else:
+                np.testing.assert_array_equal(*pair, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "changed", "change", "message"),
+    [
+        ("messages", "x2", lambda ids: ids - 9, "out of"),
+        ("messages", "x3", lambda ids: ids - 1, "out of"),
+        ("messages", "x1", lambda rows: rows[:5], None),
+        ("counts", "x0", lambda ids: np.append(ids[1:], -1), "out of"),
+        ("repeats", "x1", lambda times: times - 1, "repeats are negative"),
+        ("repeats", "x1", lambda times: times[:2], "one count for each row"),
+        ("segments", "x1", lambda ids: ids[::-1], "not sorted"),
+        ("segments", "x1", lambda ids: ids[:0], "one id"),
+        ("squeeze", "x0", lambda x: x[:1], "name the axes"),
+        ("squeeze", "x1", lambda x: x.repeat(2, 0), "Squeeze"),
+        ("classes", "x0", lambda ids: ids + 5, "class is out of range"),
+        ("index_sample", "x1", lambda ids: ids * 0 - 1, "(?i)out of"),
+        ("encoder", "x0", lambda ids: ids - 1, "out of"),
+        ("halves", "x0", lambda x: x[:5], "Split"),
+        ("reductions", "x0", lambda x: x[:0], "axis is empty"),
+    ],
+)
+def test_inputs_without_a_right_result_are_refused(name, changed, change, message):
+    record = Path(__file__).with_name("recorded") / "paddle" / f"{name}.npz"
+    session, feed, _ = stored_run(record)
+    feed[changed] = np.ascontiguousarray(change(feed[changed]))
+    with pytest.raises(strew.StrewError, match=message):
+        session.run(None, feed)
+    optimized = ort.reference(strew.optimize(program_of(record), verify=False).model)
+    with pytest.raises(strew.StrewError):
+        optimized.run(feed)
 
 
 @pytest.mark.parametrize("name", ["scatter_overwrite", "scatter_sum"])

@@ -1,7 +1,7 @@
 """Saves small Paddle programs with Paddle's own results. Run it where `paddlepaddle` is installed.
 
 `NAME.npz` has the inputs in order, and then the results. With a folder as its argument, it saves a
-ResNet-18 there instead, which is too large to keep.
+ResNet-18 there instead, which is too large to keep. With `--only NAME...` it saves those programs.
 """
 
 import sys
@@ -213,6 +213,50 @@ def others(x):
     ]
 
 
+def padded_pools(x):
+    found = [
+        F.avg_pool2d(x, k, step, "SAME", exclusive=False) for k, step in ((3, 2), (2, 3), (4, 1))
+    ]
+    found += [F.avg_pool2d(x, 3, 2, [0, 1, 1, 0], True, exclusive) for exclusive in (False, True)]
+    found += [F.avg_pool2d(x, 2, 3, 1, True), F.max_pool2d(x, 2, 3, 1, ceil_mode=True)]
+    found += [F.avg_pool2d(x, 3, 2, "SAME", exclusive=False, data_format="NHWC")]
+    found += [F.avg_pool3d(x[None], [2, 2, 3], 2, "SAME", exclusive=False)]
+    return [*found, F.pad(x, [1, 2, 2, 1], "replicate", data_format="NHWC")]
+
+
+def rounding(x, y, i):
+    found = [x // y, x % y, x.astype("float64") // y.astype("float64"), i // -2, i % -2]
+    found += [x.round(), paddle.round(x, 1), paddle.round(x * 9, -1), paddle.round(i, -1)]
+    return [*found, i.floor(), i.ceil(), i.isnan(), x == y * 0 + 1e-20, (x > 0) < (y > 0), 2**y]
+
+
+def reductions(x, i):
+    found = [x.max(1), x.min(), x.amax(0), x.any(1), x.all(0).unsqueeze(0), x[:0].mean(0)]
+    found += [i.sum(), i.sum(1, keepdim=True), i.prod(1), i[:0].sum(0), i.mean(1), (i > 5).mean(1)]
+    found += [(i[:0] > 0).any(0), i[0, 0].sum(-1), (i % 3).exp().sum()]
+    return [*found, F.log_softmax(x[::2] * 90), x.roll(3)]
+
+
+def messages(x, y, source, target):
+    geometric, modes = paddle.geometric, {"add": "max", "sub": "mean", "mul": "sum", "div": "min"}
+    found = [geometric.send_ue_recv(x, y, source, target, *mode) for mode in modes.items()]
+    found += [geometric.send_ue_recv(x, y[:, 0], source, target, "mul", out_size=target.max() + 3)]
+    found += [geometric.send_ue_recv(x[:, :, None], y[:, None], source, target, out_size=7)]
+    found += [geometric.send_uv(x, y[:, :1], source, target, how) for how in ("sub", "mul")]
+    return [*found, geometric.send_u_recv((x * 9).astype("int32"), source, target, "mean")]
+
+
+def counts(i, weights):
+    found = [paddle.bincount(i, minlength=least) for least in (0, 9, i[:1] + 4)]
+    found += [paddle.bincount(i.astype("int32"), weights), paddle.bincount(i, i) * 2]
+    return [*found, paddle.bincount(i[:0], minlength=2)]
+
+
+def repeats(x, times):
+    found = [x.repeat_interleave(2), x.repeat_interleave(3, 0), x.repeat_interleave(times, 0)]
+    return [*found, x.T.repeat_interleave(times.astype("int32"), -1)]
+
+
 PROGRAMS = {
     "graphs": (graphs, ROWS, IDS),
     "windows": (windows, IMAGES),
@@ -267,6 +311,26 @@ PROGRAMS = {
     "activations": (activations, TABLE),
     "arithmetic": (arithmetic, ROWS, EACH),
     "shapes": (shapes, CUBE),
+    "padded_pools": (padded_pools, real(1, 2, 7, 6)),
+    "rounding": (
+        rounding,
+        np.float32([1, 7.5, -7.5, 6, 0.25, -1, 0, np.inf, 2.5]),
+        np.float32([0.1, 2, 2, 0.2, 0, np.inf, -2, 3, -0.4]),
+        np.int64([0, -3, 7, 2**24 + 1, 2**53 + 1, 2**63 - 1]),
+    ),
+    "reductions": (
+        reductions,
+        np.float32([[0, -0.5, 1.5, 2], [-2.5, np.nan, 3, 1], [4, 1, -1, 0.5]]),
+        np.int64([[2**53 + 1, 3, 2], [-1, 4, -2], [1, 7, 9]]),
+    ),
+    "messages": (messages, TABLE, ROWS, IDS, whole(4, 9)),
+    "counts": (counts, IDS, real(9)),
+    "repeats": (repeats, TABLE, np.int64([0, 2, 1, 0, 3, 0])),
+    "segments": (lambda r, i: paddle.geometric.segment_max(r, i), ROWS, np.sort(IDS) * 2),
+    "squeeze": (lambda x, y: [x.squeeze(), y.squeeze([0, 1])], real(2, 1, 3), real(1, 3)),
+    "classes": (lambda i: F.one_hot(i, 5), IDS),
+    "index_sample": (paddle.index_sample, TABLE, whole(4, 6, 2)),
+    "halves": (lambda x: x.split(2), TABLE),
 }  # fmt: skip
 for name in ("add", "mul", "mean", "amin", "amax"):
     PROGRAMS[f"put_along_axis_{name}"] = along(name, True), TABLE, EACH, ROWS
@@ -297,7 +361,9 @@ def record(path, program, *arrays):
 
 if __name__ == "__main__":
     paddle.seed(0)
-    if sys.argv[1:]:
+    if sys.argv[1:2] == ["--only"]:
+        PROGRAMS = {name: PROGRAMS[name] for name in sys.argv[2:]}
+    if len(sys.argv) == 2:
         record(Path(sys.argv[1], "resnet18"), Detector(), real(2, 3, 224, 224))
     else:
         for name, case in PROGRAMS.items():

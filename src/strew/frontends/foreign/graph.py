@@ -1,7 +1,7 @@
 """Builds an ONNX graph from another framework's list of operators."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from onnx_ir import Value
 from strew.errors import ModelError
 from strew.frontends import placeholders
 from strew.frontends.numpy.recipes import Recipe
-from strew.ir.dtypes import INT64, Array, DType
+from strew.ir.dtypes import INT32, INT64, Array, DType
 
 OPSET = 20
 _IR_VERSION = 10
+# The type of their first result does not follow from their operand's.
+_OWN_TYPES = {"argmax", "argmin", "cast", "full_like", "nonzero", "numel", "shape", "shape64"}
 
 Attributes = dict[str, Any]
 # Takes a Graph, the attributes and the operands. Results that are never used may be left out.
@@ -85,6 +87,19 @@ class Graph:
         result.dtype, result.shape = onnx_ir.DataType.from_numpy(dtype), value.shape
         return result
 
+    def guarded(self, value: Value, is_wrong: Value, cause: str) -> Value:
+        """The value, in a run that fails if any of `is_wrong` is true.
+
+        ONNX has no assertion, so a Gather that is named after the cause goes out of range.
+        """
+        highest = self("ReduceMax", self.cast(is_wrong, INT32), keepdims=0)
+        fails = self("Greater", highest, self.constant(0, INT32))  # that of nothing is negative
+        zero = self("Gather", [0], self.cast(fails, INT64))
+        zero.producer().name += f": {cause}"
+        result: Value = self("Reshape", value, self("Add", self("Shape", value), zero), allowzero=1)
+        result.type, result.shape = value.type, value.shape
+        return result
+
     def aten(self, name: str, *args: Any) -> Value:
         """Indexing, in the terms of the PyTorch operator that does the same."""
         inputs, text = placeholders.encode(args, {})
@@ -124,6 +139,7 @@ class Graph:
             try:
                 if operator.name not in table:
                     raise Unsupported
+                self._correct_result(operator)
                 results = table[operator.name](
                     self, operator.attributes, *map(self._operand, operator.inputs)
                 )
@@ -146,6 +162,18 @@ class Graph:
             )
         return onnx_ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="strew")
 
+    def _correct_result(self, operator: Operator) -> None:
+        """Paddle declares `any` of floats a float, and what follows as if that were so."""
+        for position, name in enumerate(operator.inputs):
+            value = self._values.get(name or "")
+            if not isinstance(value, Value) or operator.name in _OWN_TYPES:
+                continue
+            declared = value.meta.get("declared")
+            if declared is not None and dtype_of(value) != declared == self.result.dtype:
+                if position:
+                    raise Unsupported("on a result whose declared type is not its real one")
+                self.result = replace(self.result, dtype=dtype_of(value))
+
     def _operand(self, name: str | None) -> Any:
         if name is not None and name not in self._values and not self._has_gaps:
             raise Unsupported("on a further result of another operator")
@@ -153,14 +181,13 @@ class Graph:
 
     def _name_results(self, operator: Operator, results: Any) -> None:
         is_one = list(operator.outputs.values()) == [None] or not isinstance(results, list)
-        for (name, type_), value in zip(
-            operator.outputs.items(), [results] if is_one else results, strict=False
-        ):
+        pairs = zip(operator.outputs.items(), [results] if is_one else results, strict=False)
+        for position, ((name, type_), value) in enumerate(pairs):
             if type_ is not None and value.shape is None:
-                typed(value, type_.dtype, len(type_.shape))
+                typed(value, (type_ if position else self.result).dtype, len(type_.shape))
             self._values[name] = value
             if type_ is not None:
-                value.meta["extents"] = type_.shape
+                value.meta.update(extents=type_.shape, declared=type_.dtype)
 
 
 def typed(value: Value, dtype: DType, rank: int) -> Value:
@@ -186,6 +213,11 @@ def extent_of(value: Value, axis: int) -> int:
     if extent is None:
         raise Unsupported(f"with a dynamic axis {axis}")
     return extent
+
+
+def may_be_empty(value: Value, axes: Iterable[int]) -> bool:
+    extents = value.meta.get("extents")
+    return any(not (extents and extents[axis]) for axis in axes)
 
 
 def fixed(value: Value | list[Value]) -> Array:

@@ -20,6 +20,7 @@ from strew.frontends.foreign.graph import (
 from strew.ir import dtypes
 
 _ON_MASKS = {"Add": "Or", "Max": "Or", "Mul": "And", "Min": "And"}
+_FLOAT_FUNCTIONS = "Acos Asin Atan Cos Cosh Erf Exp Log Reciprocal Sigmoid Sin Sinh Sqrt Tan Tanh"
 
 
 def plain(op: str, **names: str) -> Converter:
@@ -43,7 +44,8 @@ def where(g: Graph, a: Attributes, mask: Value, x: Value, y: Value) -> Any:
 
 
 def added(g: Graph, *xs: Any) -> Any:
-    return functools.reduce(functools.partial(g, "Add"), xs)
+    op = "Or" if g.result.dtype == dtypes.BOOL else "Add"
+    return functools.reduce(functools.partial(g, op), xs)
 
 
 def stack(g: Graph, a: Attributes, *xs: Value) -> Any:
@@ -79,9 +81,41 @@ def remainder(g: Graph, a: Attributes, x: Value, y: Value) -> Any:
 
 
 def floor_divide(g: Graph, a: Attributes, x: Value, y: Value) -> Any:
-    if dtypes.is_integer(g.result.dtype):
-        return g("Div", g("Sub", x, g("Mod", x, y)), y)
-    return g("Floor", g("Div", x, y))
+    """As in Python: `1.0 // 0.1` is 9, although the rounded quotient is 10."""
+    dtype = dtypes.computing(g.result.dtype)
+    x, y = g.cast(x, dtype), g.cast(y, dtype)
+    quotient = g("Div", x, y)
+    if dtypes.is_integer(dtype):
+        is_rounded_up = g("Not", g("Equal", g("Mul", quotient, y), g("Sub", x, g("Mod", x, y))))
+        return g("Sub", quotient, g.cast(is_rounded_up))
+    rest, zero = g("Mod", x, y, fmod=1), g.constant(0, dtype)
+    is_rounded_up = g("Less", g("Mul", g("Sign", rest), y), zero)
+    near = g("Sub", g("Div", g("Sub", x, rest), y), g.cast(is_rounded_up, dtype))
+    below = g("Floor", near)
+    is_short = g("Greater", g("Sub", near, below), g.constant(0.5, dtype))
+    whole = g("Add", below, g.cast(is_short, dtype))
+    return g.cast(g("Where", g("Equal", y, zero), quotient, whole))
+
+
+def rounding(op: str) -> Converter:
+    """Integers stay as they are."""
+    return lambda g, a, x: g.cast(x) if dtypes.is_exact(dtype_of(x)) else g(op, x)
+
+
+def _float_test(op: str) -> Converter:
+    return lambda g, a, x: g(op, g.cast(x, dtypes.FLOAT32) if dtypes.is_exact(dtype_of(x)) else x)
+
+
+def _float_function(op: str) -> Converter:
+    """That of integers is float32, whatever the program declares."""
+
+    def convert(g: Graph, a: Attributes, x: Value) -> Any:
+        if not dtypes.is_exact(dtype_of(x)):
+            return g(op, x)
+        dtype = dtypes.FLOAT32 if dtypes.is_exact(g.result.dtype) else g.result.dtype
+        return typed(g(op, g.cast(x, dtype)), dtype, rank_of(x))
+
+    return convert
 
 
 def matmul(g: Graph, x: Value, y: Value, *transposes: bool) -> Any:
@@ -91,14 +125,6 @@ def matmul(g: Graph, x: Value, y: Value, *transposes: bool) -> Any:
         return g("Transpose", operand, perm=[*batch, columns, rows]) if is_turned else operand
 
     return g("MatMul", *map(turned, (x, y), transposes))
-
-
-def reduce(g: Graph, op: str, x: Value, axes: Sequence[int], keeps: bool) -> Any:
-    """Over all axes, if none is given."""
-    is_mask = g.result.dtype == dtypes.BOOL
-    x = g.cast(x, dtypes.INT32 if is_mask else None)
-    result = g(op, x, list(axes) or None, keepdims=int(keeps))
-    return g.cast(result) if is_mask else result
 
 
 def per_channel(g: Graph, vector: Value, rank: int, axis: int = 1) -> Any:
@@ -158,14 +184,10 @@ def as_list(value: Value | list[Value]) -> list[int]:
 
 # Under the names that both frameworks use.
 COMMON: dict[str, Converter] = {
-    **direct(
-        """
-        abs:Abs acos:Acos asin:Asin atan:Atan ceil:Ceil cos:Cos cosh:Cosh erf:Erf exp:Exp
-        floor:Floor hardswish:HardSwish isinf:IsInf isnan:IsNaN log:Log mish:Mish
-        reciprocal:Reciprocal relu:Relu sigmoid:Sigmoid sign:Sign sin:Sin sinh:Sinh
-        softsign:Softsign sqrt:Sqrt tan:Tan tanh:Tanh
-        """
-    ),
+    **direct("abs:Abs hardswish:HardSwish mish:Mish relu:Relu sign:Sign softsign:Softsign"),
+    **{op.lower(): _float_function(op) for op in _FLOAT_FUNCTIONS.split()},
+    **{op.lower(): rounding(op) for op in ("Ceil", "Floor", "Round")},
+    **{op.lower(): _float_test(op) for op in ("IsInf", "IsNaN")},
     "cast": lambda g, a, x: g.cast(x),
     "elu": plain("Elu", alpha="alpha"),
     "logical_not": lambda g, a, x: g("Not", g.cast(x)),

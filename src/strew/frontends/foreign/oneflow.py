@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir
 from onnx_ir import Value
 
-from strew.frontends.foreign import layers, oneflow_file
+from strew.frontends.foreign import layers, oneflow_file, reductions
 from strew.frontends.foreign.graph import (
     Attributes,
     Converter,
@@ -118,12 +118,18 @@ def _with_scalar(op: str) -> Converter:
     return convert
 
 
+def _compare(op: str) -> Converter:
+    return lambda g, a, *xs: g(
+        op, *(g.cast(x, dtypes.INT32) if dtype_of(x) == dtypes.BOOL else x for x in xs)
+    )
+
+
 def _negated(convert: Converter) -> Converter:
     return lambda g, a, *xs: g("Not", convert(g, a, *xs))
 
 
 def _reduce(op: str) -> Converter:
-    return lambda g, a, x: layers.reduce(g, op, x, a["axis"], a["keepdims"])
+    return lambda g, a, x: reductions.reduce(g, op, x, a["axis"], a["keepdims"])
 
 
 def _matmul(g: Graph, a: Attributes, x: Value, y: Value, *added: Value) -> Any:
@@ -192,8 +198,9 @@ def _batch_norm(
 
 
 def _variance(g: Graph, a: Attributes, x: Value) -> Any:
-    distance = g("Sub", x, layers.reduce(g, "ReduceMean", x, a["dim"], True))
-    squares = layers.reduce(g, "ReduceSumSquare", distance, a["dim"], a["keepdim"])
+    distance = g("Sub", x, reductions.reduce(g, "ReduceMean", x, a["dim"], True))
+    typed(distance, dtype_of(x), rank_of(x))
+    squares = reductions.reduce(g, "ReduceSumSquare", distance, a["dim"], a["keepdim"])
     count = math.prod(extent_of(x, axis) for axis in a["dim"] or range(rank_of(x)))
     return g("Div", squares, count - a["unbiased"])
 
@@ -232,7 +239,7 @@ _OPERATORS: dict[str, Converter] = {
     **_INDEXING,
     **direct(
         """
-        gelu:Gelu identity:Identity log_softmax:LogSoftmax negative:Neg round:Round selu:Selu
+        gelu:Gelu identity:Identity log_softmax:LogSoftmax negative:Neg selu:Selu
         sigmoid_v2:Sigmoid softmax:Softmax
         """
     ),
@@ -243,7 +250,7 @@ _OPERATORS: dict[str, Converter] = {
     },
     **{f"scalar_{name}": _with_scalar(op) for name, op in _ARITHMETIC.items()},
     **{f"scalar_{name}_by_tensor": promoted(op) for name, op in _ARITHMETIC.items()},
-    **{f"broadcast_{name}": plain(op) for name, op in _COMPARISONS.items()},
+    **{f"broadcast_{name}": _compare(op) for name, op in _COMPARISONS.items()},
     **{f"scalar_logical_{name}": _with_scalar(op) for name, op in _COMPARISONS.items()},
     **{f"broadcast_logical_{op.lower()}": promoted(op) for op in ("And", "Or", "Xor")},
     **{

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir
 from onnx_ir import Value
 
-from strew.frontends.foreign import layers, paddle_file
+from strew.frontends.foreign import layers, paddle_file, reductions
 from strew.frontends.foreign.graph import (
     Attributes,
     Converter,
@@ -18,15 +18,20 @@ from strew.frontends.foreign.graph import (
     dtype_of,
     extent_of,
     fixed,
+    may_be_empty,
     rank_of,
+    typed,
 )
 from strew.frontends.foreign.layers import as_list, direct, plain, promoted
 from strew.frontends.foreign.paddle_images import SPATIAL
 from strew.frontends.foreign.paddle_indexing import INDEXING, Numbers, listed, vector
+from strew.frontends.foreign.paddle_segments import SEGMENTS
 from strew.ir import dtypes
 from strew.ir.dtypes import BOOL, INT64
 
 _MAX_FOLDED = 64  # elements of a filled tensor that is written out
+_EQUAL_WITHIN = 1e-15  # Paddle takes two floats that are closer than this to be equal
+_LOWEST_LOGIT = -64  # relative to the highest. Paddle's log_softmax raises lower ones to this.
 
 
 def load(path: Path) -> onnx_ir.Model:
@@ -56,11 +61,14 @@ def _scale(g: Graph, a: Attributes, x: Value, factor: Value) -> Any:
 
 def _expand(g: Graph, a: Attributes, x: Value, shape: Numbers) -> Any:
     wanted = vector(g, shape)  # -1 keeps an extent
-    return g(
-        "Expand",
-        x,
-        g("Abs", wanted) if wanted.const_value is None else np.abs(fixed(wanted)).tolist(),
-    )
+    if wanted.const_value is None:
+        return g("Expand", x, g("Abs", wanted))
+    sizes = as_list(wanted)
+    units = [k for k in range(-rank_of(x), 0) if sizes[k] == 1 and x.meta["extents"][k] is None]
+    if units:  # ONNX would keep a larger extent
+        is_larger = g("Greater", g("Gather", g("Shape", x), units), [1])
+        x = g.guarded(x, is_larger, "an extent cannot be expanded to 1")
+    return g("Expand", x, [abs(size) for size in sizes])
 
 
 def _flatten(g: Graph, a: Attributes, x: Value) -> Any:
@@ -71,10 +79,18 @@ def _flatten(g: Graph, a: Attributes, x: Value) -> Any:
 
 
 def _squeeze(g: Graph, a: Attributes, x: Value, axes: Numbers) -> Any:
-    """An axis whose extent is not 1 stays."""
-    asked = [axis % rank_of(x) for axis in as_list(axes)] or range(rank_of(x))
-    is_all = len(asked) == rank_of(x) - len(g.result.shape)
-    dropped = [axis for axis in asked if is_all or x.meta["extents"][axis] == 1]
+    """An axis whose extent is not 1 stays. A run fails if that changes the declared rank."""
+    rank, extents = rank_of(x), x.meta["extents"]
+    asked = sorted({axis % rank for axis in as_list(axes)} or range(rank)) if rank else []
+    dropped = [axis for axis in asked if extents[axis] == 1]
+    dynamic = [axis for axis in asked if extents[axis] is None]
+    if len(dropped) < rank - len(g.result.shape):
+        dropped = sorted(dropped + dynamic)
+    elif dynamic:
+        is_one = g("Equal", g("Gather", g("Shape", x), dynamic), [1])
+        x = g.guarded(x, is_one, "a dynamic extent is 1, so name the axes to squeeze")
+    if len(dropped) != rank - len(g.result.shape):
+        raise Unsupported("with a rank that depends on dynamic extents")
     return g("Squeeze", x, dropped) if dropped else g("Identity", x)
 
 
@@ -92,6 +108,20 @@ def _split(g: Graph, a: Attributes, x: Value, sections: Numbers, axis: Value) ->
     return g("Split", x, sizes, outputs=count, axis=along)
 
 
+def _split_evenly(g: Graph, a: Attributes, x: Value, axis: Value) -> Any:
+    """With sizes, since Split would otherwise make a last part that is shorter."""
+    (along,) = as_list(axis)
+    sizes = g("Div", g("Gather", g("Shape", x), [along] * a["num"]), [a["num"]])
+    return g("Split", x, sizes, outputs=a["num"], axis=along)
+
+
+def _full_like_batch(g: Graph, a: Attributes, x: Value) -> Any:
+    shape, axis = a["shape"], a["output_dim_idx"]
+    batch = g("Gather", g("Shape", x), [a["input_dim_idx"]])
+    value = g.constant(np.array(a["value"]).astype(g.result.dtype))
+    return g("Expand", value, g("Concat", shape[:axis], batch, shape[axis + 1 :], axis=0))
+
+
 def _tile(g: Graph, a: Attributes, x: Value, repeats: Numbers) -> Any:
     rank = len(g.result.shape)
     counts = g(
@@ -102,9 +132,21 @@ def _tile(g: Graph, a: Attributes, x: Value, repeats: Numbers) -> Any:
 
 def _reduce(op: str) -> Converter:
     def convert(g: Graph, a: Attributes, x: Value, axes: Numbers | None = None) -> Any:
-        return layers.reduce(g, op, x, a["axis"] if axes is None else as_list(axes), a["keepdim"])
+        along = a["axis"] if axes is None else as_list(axes)
+        reduced = (along or list(range(rank_of(x)))) if rank_of(x) else []
+        if op in ("ReduceMax", "ReduceMin") and may_be_empty(x, reduced):
+            is_empty = g("Equal", g("Gather", g("Shape", x), reduced), [0])
+            x = g.guarded(x, is_empty, "a reduced axis is empty")
+        return reductions.reduce(g, op, x, along, a["keepdim"])
 
     return convert
+
+
+def _truth(op: str) -> Converter:
+    """The result is boolean, although the program declares the operand's type."""
+    return lambda g, a, x: typed(
+        reductions.truth(g, op, x, a["axis"], a["keepdim"]), BOOL, len(g.result.shape)
+    )
 
 
 def _arg(op: str) -> Converter:
@@ -131,15 +173,30 @@ def _compare(op: str, negates: bool = False) -> Converter:
         types = sorted(
             map(dtype_of, (x, y)), key=lambda t: (not dtypes.is_exact(t), t != BOOL, t.itemsize)
         )
-        result = g(op, g.cast(x, types[-1]), g.cast(y, types[-1]))
+        dtype = dtypes.INT32 if types[-1] == BOOL and op != "Equal" else types[-1]
+        x, y = g.cast(x, dtype), g.cast(y, dtype)
+        result = g(op, x, y)
+        if op == "Equal" and dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+            distance = g("Abs", g("Sub", x, y))
+            result = g("Or", result, g("Less", distance, g.constant(_EQUAL_WITHIN, dtype)))
         return g("Not", result) if negates else result
 
     return convert
 
 
 def _round(g: Graph, a: Attributes, x: Value) -> Any:
-    scale = 10.0 ** a.get("decimals", 0)
-    return g("Div", g("Round", g("Mul", x, scale)), scale)
+    decimals = a.get("decimals", 0)
+    if not decimals or dtypes.is_exact(dtype_of(x)):
+        return layers.rounding("Round")(g, a, x)
+    there, back = ("Mul", "Div") if decimals > 0 else ("Div", "Mul")
+    scale = 10.0 ** abs(decimals)
+    return g(back, g("Round", g(there, x, scale)), scale)
+
+
+def _log_softmax(g: Graph, a: Attributes, x: Value) -> Any:
+    shifted = g("Sub", x, g("ReduceMax", x, [a["axis"]]))
+    logits = g("Max", shifted, _LOWEST_LOGIT)
+    return g("Sub", logits, g("Log", g("ReduceSum", g("Exp", logits), [a["axis"]])))
 
 
 def _layer_norm(g: Graph, a: Attributes, x: Value, scale: Value | None, bias: Value | None) -> Any:
@@ -180,7 +237,7 @@ def _norm(g: Graph, a: Attributes, x: Value) -> Any:
     if a["porder"] not in (1, 2):
         raise Unsupported(f"of order {a['porder']}")
     axes = [] if a["asvector"] else [a["axis"]]
-    return layers.reduce(g, f"ReduceL{int(a['porder'])}", x, axes, a["keepdim"])
+    return reductions.reduce(g, f"ReduceL{int(a['porder'])}", x, axes, a["keepdim"])
 
 
 def _sort(g: Graph, a: Attributes, x: Value) -> Any:
@@ -190,10 +247,11 @@ def _sort(g: Graph, a: Attributes, x: Value) -> Any:
 
 def _roll(g: Graph, a: Attributes, x: Value, shifts: Numbers) -> Any:
     if not a["axis"]:
-        raise Unsupported("without an axis")
+        rolled = _roll(g, {"axis": [0]}, g("Reshape", x, [-1]), shifts)
+        return g("Reshape", rolled, g("Shape", x), allowzero=1)
     for position, axis in enumerate(a["axis"]):
         extent = g("Gather", g("Shape", x), [axis])
-        cut = g("Mod", g("Neg", g("Gather", vector(g, shifts), [position])), extent)
+        cut = g("Mod", g("Neg", g("Gather", vector(g, shifts), [position])), g("Max", extent, [1]))
         x = g(
             "Concat", g("Slice", x, cut, extent, [axis]), g("Slice", x, [0], cut, [axis]), axis=axis
         )
@@ -202,12 +260,15 @@ def _roll(g: Graph, a: Attributes, x: Value, shifts: Numbers) -> Any:
 
 def _one_hot(g: Graph, a: Attributes, x: Value, depth: Value) -> Any:
     classes = g.constant(np.arange(as_list(depth)[0]), dtype_of(x))
+    is_outside = g("Or", g("Less", x, 0), g("GreaterOrEqual", x, as_list(depth)[0]))
+    x = g.guarded(x, is_outside, "a class is out of range")
     return g.cast(g("Equal", g("Unsqueeze", x, [-1]), classes))
 
 
 _OPERATORS: dict[str, Converter] = {
     **layers.COMMON,
     **INDEXING,
+    **SEGMENTS,
     **SPATIAL,
     **direct("assign:Identity numel:Size share_data:Identity"),
     **{
@@ -244,8 +305,8 @@ _OPERATORS: dict[str, Converter] = {
     ),
     "roll": _roll,
     "unstack": _unbind,
-    "all": _reduce("ReduceMin"),
-    "any": _reduce("ReduceMax"),
+    "all": _truth("ReduceMin"),
+    "any": _truth("ReduceMax"),
     "arange": lambda g, a, *bounds: g("Range", *(_scalar(g, bound) for bound in bounds)),
     "argmax": _arg("ArgMax"),
     "argmin": _arg("ArgMin"),
@@ -268,6 +329,7 @@ _OPERATORS: dict[str, Converter] = {
     "flip": lambda g, a, x: layers.flip(g, x, a["axis"]),
     "floor_divide": layers.floor_divide,
     "full": _full,
+    "full_batch_size_like": _full_like_batch,
     "full_int_array": lambda g, a: g.constant(a["value"], g.result.dtype),
     "full_like": lambda g, a, x, value: g("Expand", _scalar(g, value), g("Shape", x)),
     "full_with_tensor": lambda g, a, value, shape: g("Expand", _scalar(g, value), vector(g, shape)),
@@ -283,10 +345,10 @@ _OPERATORS: dict[str, Converter] = {
     "leaky_relu": plain("LeakyRelu", alpha="negative_slope"),
     "less_equal": _compare("LessOrEqual"),
     "less_than": _compare("Less"),
-    "log_softmax": plain("LogSoftmax", axis="axis"),
-    "masked_fill": lambda g, a, x, mask, value: g("Where", mask, g.cast(value), x),
+    "log_softmax": _log_softmax,
+    "masked_fill": lambda g, a, x, mask, value: layers.where(g, a, mask, g.cast(value), x),
     "matmul": lambda g, a, x, y: layers.matmul(g, x, y, a["transpose_x"], a["transpose_y"]),
-    "nonzero": lambda g, a, x: g("Transpose", g("NonZero", x)),
+    "nonzero": lambda g, a, x: g("Transpose", g("NonZero", g.cast(x, BOOL))),
     "not_equal": _compare("Equal", negates=True),
     "parameter": lambda g, a: g.constant(a["value"]),
     "pow": lambda g, a, x: g("Pow", x, a["y"]),
@@ -298,9 +360,7 @@ _OPERATORS: dict[str, Converter] = {
     "selu": plain("Selu", alpha="alpha", gamma="scale"),
     "softmax": plain("Softmax", axis="axis"),
     "split": _split,
-    "split_with_num": lambda g, a, x, axis: g(
-        "Split", x, outputs=a["num"], num_outputs=a["num"], axis=as_list(axis)[0]
-    ),
+    "split_with_num": _split_evenly,
     "squeeze": _squeeze,
     "stack": lambda g, a, xs: layers.stack(g, a, *xs),
     "swish": layers.COMMON["silu"],

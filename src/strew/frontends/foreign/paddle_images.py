@@ -1,5 +1,7 @@
 """Paddle's operators on images, which come in either layout."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from strew.frontends.foreign.graph import (
 )
 from strew.frontends.foreign.layers import as_list
 from strew.frontends.foreign.paddle_indexing import Numbers, vector
+from strew.ir.dtypes import INT64
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -35,11 +38,13 @@ def _window(a: Attributes, x: Value, kernel: list[int]) -> Attributes:
             "strides": a["strides"],
             "pads": [n // 2 for n in sums] + [n - n // 2 for n in sums],
         }
-    pads = [0] * rank if a["padding_algorithm"] == "VALID" else a["paddings"]
-    return {
-        "strides": a["strides"],
-        "pads": pads * 2 if len(pads) == rank else pads[::2] + pads[1::2],
-    }
+    return {"strides": a["strides"], "pads": _pads(a, rank)}
+
+
+def _pads(a: Attributes, rank: int) -> list[int]:
+    """In ONNX's order."""
+    pads: list[int] = [0] * rank if a["padding_algorithm"] == "VALID" else a["paddings"]
+    return pads * 2 if len(pads) == rank else pads[::2] + pads[1::2]
 
 
 def _spatial(layer: Converter) -> Converter:
@@ -76,26 +81,55 @@ def _pool(g: Graph, a: Attributes, x: Value, kernel: Numbers | None = None) -> A
     kind = "Max" if a["pooling_type"] == "max" else "Average"
     if a["global_pooling"] or a["adaptive"]:
         return layers.adaptive_pool(g, kind, x, [1] if a["global_pooling"] else size)
+    if not _is_plain_pool(a, size, is_inclusive := kind == "Average" and not a["exclusive"]):
+        return _padded_pool(g, a, kind, x, size)
     window = _window(a, x, size)
-    if a["ceil_mode"] and "pads" in window:
-        pads = window["pads"]
-        for axis, (k, step, before, after) in enumerate(
-            zip(size, a["strides"], pads, pads[len(size) :], strict=False), 2
-        ):
-            if (
-                after + step > k
-                and -(-((n := extent_of(x, axis) + before) + after - k) // step) * step >= n
-            ):
-                raise Unsupported("with a last window that lies in the padding")
-    counts = {"count_include_pad": int(not a["exclusive"])} if kind == "Average" else {}
-    return g(
-        f"{kind}Pool",
-        x,
-        kernel_shape=size,
-        ceil_mode=int(a["ceil_mode"]),
-        **counts,
-        **window,
+    counts = {"count_include_pad": int(is_inclusive)} if kind == "Average" else {}
+    ceil_mode = int(a["ceil_mode"] and "pads" in window)
+    return g(f"{kind}Pool", x, kernel_shape=size, ceil_mode=ceil_mode, **counts, **window)
+
+
+def _is_plain_pool(a: Attributes, size: list[int], is_inclusive: bool) -> bool:
+    """Whether ONNX's pool has the same windows and divisors, for an input of any size."""
+    if a["padding_algorithm"] == "SAME":
+        return not is_inclusive and all(map(operator.ge, size, a["strides"]))
+    pads = _pads(a, len(size))
+    return all(
+        max(before, after) < k
+        and not (is_inclusive and before != after)
+        and not (a["ceil_mode"] and after + step > k)
+        for k, step, before, after in zip(size, a["strides"], pads, pads[len(size) :], strict=False)
     )
+
+
+def _padded_pool(g: Graph, a: Attributes, kind: str, x: Value, size: list[int]) -> Any:
+    """Pads the input to whole windows, and then corrects each average's divisor."""
+    rank, steps, extents = len(size), a["strides"], g("Shape", x, start=2)
+    if a["padding_algorithm"] == "SAME":
+        last = g("Add", g("Mod", g("Sub", extents, [1]), steps), [1])
+        both = g("Max", g("Sub", size, last), [0])
+        before = g("Div", both, [2])
+    else:
+        pads = _pads(a, rank)
+        before, both = g.constant(pads[:rank], INT64), g("Add", pads[:rank], pads[rank:])
+    slack = [k - a["ceil_mode"] * (step - 1) for k, step in zip(size, steps, strict=True)]
+    reach = g("Mul", g("Div", g("Sub", g("Add", extents, both), slack), steps), steps)
+    after = g("Max", g("Sub", g("Add", reach, size), g("Add", extents, before)), [0])
+    fill = 0 if kind == "Average" else np.finfo(np.float32).min  # where Paddle's maximum starts
+    padded = g("Pad", x, g("Concat", [0, 0], before, [0, 0], after, axis=0), fill)
+    pooled = g(f"{kind}Pool", padded, kernel_shape=size, strides=steps)
+    if kind == "Max":
+        return pooled
+    shares = []
+    for axis, (k, step) in enumerate(zip(size, steps, strict=True)):
+        n, pad, end = (g("Gather", v, g.constant(axis, INT64)) for v in (extents, before, reach))
+        zero, one, k_, step_ = (g.constant(number, INT64) for number in (0, 1, k, step))
+        starts = g("Sub", g("Range", zero, g("Add", end, one), step_), pad)
+        # Paddle counts as much padding after the input as before it, however much there is.
+        stops = g("Min", g("Add", starts, k_), n if a["exclusive"] else g("Add", n, pad))
+        counts = g("Sub", stops, g("Max", starts, zero) if a["exclusive"] else starts)
+        shares.append(layers.per_channel(g, g("Div", g.cast(counts), k), rank, axis))
+    return g("Div", pooled, functools.reduce(functools.partial(g, "Mul"), shares))
 
 
 def _batch_norm(
@@ -121,8 +155,9 @@ def _prelu(g: Graph, a: Attributes, x: Value, slope: Value) -> Any:
 
 def _pad3d(g: Graph, a: Attributes, x: Value, pads: Numbers) -> Any:
     """Paddle has a pair for each axis, from the last one."""
-    ordered = g("Gather", vector(g, pads), [4, 2, 0, 5, 3, 1])
-    return g("Pad", x, ordered, a["pad_value"], [2, 3, 4], mode=_PAD_MODES[a["mode"]])
+    # For every axis, since ONNX Runtime mistakes Pad's `axes` when it moves a Transpose.
+    ordered = g("Gather", g("Concat", vector(g, pads), [0], axis=0), [6, 6, 4, 2, 0, 6, 6, 5, 3, 1])
+    return g("Pad", x, ordered, a["pad_value"], mode=_PAD_MODES[a["mode"]])
 
 
 def _resize(

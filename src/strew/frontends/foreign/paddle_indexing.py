@@ -16,6 +16,7 @@ from strew.frontends.foreign.graph import (
     typed,
 )
 from strew.frontends.foreign.layers import as_list, plain
+from strew.ir import dtypes
 from strew.ir.dtypes import INT64
 
 Numbers = Value | list[Value]  # a vector, or a list of tensors with one element each
@@ -42,13 +43,20 @@ def _tensor(g: Graph, item: Any) -> Value:
     return item if isinstance(item, Value) else g.constant(item, INT64)
 
 
-def _flat(g: Graph, index: Value) -> Value:
+def flat(g: Graph, index: Value) -> Value:
     return index if rank_of(index) == 1 else typed(g("Reshape", index, [-1]), dtype_of(index), 1)
+
+
+def unwrapped(g: Graph, index: Value) -> Value:
+    """For an operator that takes no negative index. It becomes one that no wrapping brings in."""
+    dtype = dtype_of(index)
+    lowest = g.constant(dtypes.limits(dtype)[0], dtype)
+    return typed(g("Where", g("Less", index, 0), lowest, index), dtype, rank_of(index))
 
 
 def _scatter(g: Graph, a: Attributes, x: Value, index: Value, updates: Value) -> Value:
     """Without `overwrite`, a row becomes the sum of its updates alone."""
-    ids = _flat(g, index)
+    ids = flat(g, index)
     rows = (
         g("Slice", updates, [0], g("Shape", ids))
         if rank_of(index)
@@ -68,11 +76,11 @@ def _put_along_axis(g: Graph, a: Attributes, x: Value, index: Value, values: Val
 
 
 def _gather(g: Graph, a: Attributes, x: Value, index: Value, axis: Value) -> Any:
-    return g("Gather", x, _flat(g, index) if rank_of(index) else index, axis=as_list(axis)[0])
+    return g("Gather", x, flat(g, index) if rank_of(index) else index, axis=as_list(axis)[0])
 
 
 def _embedding(g: Graph, a: Attributes, ids: Value, table: Value) -> Any:
-    rows = g("Gather", table, ids)
+    rows = g("Gather", table, unwrapped(g, ids))
     if a["padding_idx"] == -1:
         return rows
     return g("Where", g("Unsqueeze", g("Equal", ids, a["padding_idx"]), [-1]), 0, rows)
@@ -138,26 +146,6 @@ def _strided_slice(
     return g.function("get", (form,), bounds, data=x)
 
 
-def _send(g: Graph, a: Attributes, x: Value, source: Value, target: Value, size: Numbers) -> Value:
-    """A size of 0 or less stands for that of `x`."""
-    asked, rows = vector(g, size), g("Shape", x, end=1)
-    if asked.const_value is None:
-        rows = g("Where", g("Greater", asked, [0]), asked, rows)
-    elif as_list(asked)[0] > 0:
-        rows = asked
-    options = (a["reduce_op"].lower(), 0, False)
-    count = typed(g("Squeeze", rows), INT64, 0)
-    return g.function(
-        "propagate", options, [count], x=x, source=_flat(g, source), target=_flat(g, target)
-    )
-
-
-def _segment_pool(g: Graph, a: Attributes, x: Value, ids: Value) -> Value:
-    highest = g("ReduceMax", g("Concat", g.cast(ids, INT64), [-1], axis=0), keepdims=0)
-    size = typed(g("Add", highest, g.constant(1, INT64)), INT64, 0)
-    return g.function("segment_reduce", (a["pooltype"].lower(), 0), [size], values=x, ids=ids)
-
-
 def listed(g: Graph, a: Attributes) -> Value:
     """The tensor that an operator holds in its attributes."""
     values = np.array(a["values"]).astype(g.result.dtype)
@@ -174,16 +162,14 @@ INDEXING: dict[str, Converter] = {
     "index_put": lambda g, a, x, indices, values: g.aten(
         "index_put.default", x, indices, values, a["accumulate"]
     ),
-    "index_sample": lambda g, a, x, index: g("GatherElements", x, index, axis=1),
-    "index_select": lambda g, a, x, index: g("Gather", x, _flat(g, index), axis=a["axis"]),
+    "index_sample": lambda g, a, x, index: g("GatherElements", x, unwrapped(g, index), axis=1),
+    "index_select": lambda g, a, x, index: g("Gather", x, flat(g, index), axis=a["axis"]),
     "masked_select": lambda g, a, x, mask: g.aten("masked_select.default", x, mask),
     "put_along_axis": _put_along_axis,
     "scatter": _scatter,
     "scatter_nd_add": lambda g, a, x, index, updates: g.function(
         "scatter_nd", (extent_of(index, -1), "sum", True), data=x, indices=index, updates=updates
     ),
-    "segment_pool": _segment_pool,
-    "send_u_recv": _send,
     "set_value": lambda g, a, x, *bounds: _set_value(g, a, x, listed(g, a), *bounds),
     "set_value_with_tensor": _set_value,
     "slice": _slice,
