@@ -79,6 +79,20 @@ DIFFERENT = {
         "5025",
         "5026",
     ),
+    "mostly overwritten": (
+        """(float[N, 2, 2] x, int64[E, 1] i) => (float[N, 2, 2] y)
+            <int64[2] row = {2, 2}, float one = {1}> { n = Shape<end = 1>(i)
+            s = Concat<axis = 0>(n, row)  ones = Expand(one, s)  a = @(x)
+            y = ScatterND(a, i, ones) }""",
+        "Identity",
+        "Neg",
+    ),
+    "a slice": (
+        """(float[N] x, int64[1] start, int64[1] end) => (float[K] y) {
+            s = Slice(x, start, end)  y = @(s) }""",
+        "Identity",
+        "Neg",
+    ),
     "beside float16": (
         f"(float[N] x) => (float[N] y, float16[N] h) <float c = {{@}}> {{ y = Mul(x, c) {HALF} }}",
         "1",

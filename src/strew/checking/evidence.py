@@ -32,20 +32,22 @@ class Evidence:
         numbers = _finite(result)
         return bool(numbers.size) and self._first.get(shapes) != _checksum(numbers)
 
-    def add(self, shapes: Hashable, result: Any, is_given: bool) -> None:
+    def add(self, shapes: Hashable, result: Any, is_given: bool) -> bool:
+        """Gives whether it is made up, and the first with numbers for its shapes."""
         if self.is_enough:
-            return
+            return False
         self._has_elements |= bool(comparison.elements(result).size)
         if not (numbers := _finite(result)).size:
             self.is_enough = self._is_fill and self._has_elements
-            return
+            return False
         if is_given:
             self._given = numbers.min(), numbers.max()
         elif self._given is not None:
             self._made_up.add((numbers.min(), numbers.max()))
-        checksum = _checksum(numbers)
+        checksum, is_first = _checksum(numbers), shapes not in self._first
         has_moved = self._first.setdefault(shapes, checksum) != checksum
         self.is_enough = has_moved or not self._must_move
+        return is_first and not is_given
 
     @property
     def gap(self) -> str | None:

@@ -93,6 +93,12 @@ def near(centre: float, side: int = 0) -> Spread:
     return Spread(lambda rng, shape: np.asarray(centre + offsets(rng, shape)), integers)
 
 
+def beside(array: Array, rng: np.random.Generator) -> Array:
+    if dtypes.kind(array.dtype) not in ("float", "complex"):
+        return array
+    return np.asarray(array * rng.uniform(0.9, 1, array.shape)).astype(array.dtype)
+
+
 def _reach(centre: float | Array, rng: np.random.Generator, shape: Shape) -> Array:
     """From a thousandth of the number to all of it: a window around it may be narrow."""
     return np.asarray(np.where(centre == 0, 1, np.abs(centre)) * 10 ** rng.uniform(-3, 0, shape))
@@ -109,6 +115,7 @@ def searching(constants: Iterable[float]) -> Iterator[Spread]:
     ranked = unusual_first(constants)
     for centre in ranked[:3]:
         yield from (near(centre), near(-centre), near(centre, 1), near(centre, -1))
+    yield from [Spread(_normal, _between(-4, 8))] * 4  # such as the ends of a slice
     yield Spread(lambda _, shape: np.zeros(shape), _between(0, 0), 0)
     for centre in (1, -1, 1e3, -1e3, 1e-3, 1e9, -1e9):
         yield near(centre, 1 if centre > 0 else -1)

@@ -22,13 +22,14 @@ _SCALES = [
     Scale(updates=1, rows=1, batch=1, other=1),
 ]
 _SMALL_SCALES = [_SCALES[0], *_SCALES[2:]]
-# Tried when too few of those fit, as for a network that halves an image many times.
-_FALLBACK_SCALES = [Scale(9000, 700, 1, 224), Scale(300, 37, 1, 256)]
+# Tried when too few of those fit, as for a network that halves an image many times. The last has
+# few indices, which stay inside a small table and leave some of its rows unwritten.
+_FALLBACK_SCALES = [Scale(9000, 700, 1, 224), Scale(300, 37, 1, 256), Scale(4, 4, 4, 4)]
 _ENOUGH_SIZES = 2
 _MAX_SUSPECTS = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
     """Inputs on which the original runs."""
 
@@ -77,6 +78,15 @@ class Trials:
             yield from self._probe(spread)
         while self._untried and not is_over():
             yield from self._at(self._untried.pop(0))
+        for scale in list(self._fitting.values())[1:]:  # the first may leave an index no choice
+            if not is_over():
+                yield from self._at(scale)
+
+    def beside(self, trial: Trial) -> Iterator[Trial]:
+        """Nearby floats and the same integers, which may be the few that are valid."""
+        rng = np.random.default_rng(self._next_seed())
+        feed = {name: spreads.beside(array, rng) for name, array in trial.feed.items()}
+        return self._valid(iter([feed]), is_probe=True)
 
     def _at(self, scale: Scale) -> Iterator[Trial]:
         """A large size gets the second, plain feed too: there the fast forms look at the data."""

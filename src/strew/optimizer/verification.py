@@ -65,6 +65,7 @@ class _Verifier:
             name: Evidence(sources | self._theirs.outputs[name])
             for name, sources in self._ours.outputs.items()
         }
+        self._leads: dict[Trial, set[str]] = defaultdict(set)
         self._count = 0
 
     def verify(self, inputs: Mapping[str, Any] | None) -> Verification:
@@ -75,11 +76,20 @@ class _Verifier:
         ours, theirs = self._ours.constants, self._theirs.constants
         for trial in self._trials.usual(ours | theirs, sorted(ours.keys() ^ theirs.keys())):
             self._compare(trial)
+        self._follow_leads()
         for trial in self._trials.further(ours | theirs, lambda: not self._open()):
             results = dict(zip(self._names, trial.expected, strict=True))
             if any(self._evidence[n].is_news(trial.shapes, results[n]) for n in self._open()):
                 self._compare(trial)
+                self._follow_leads()
         return self._verdict(has_given)
+
+    def _follow_leads(self) -> None:
+        """An output that has had numbers just once needs a second trial like that one."""
+        leads, self._leads = self._leads, defaultdict(set)
+        for lead, names in leads.items():
+            for trial in self._trials.beside(lead) if names.intersection(self._open()) else ():
+                self._compare(trial)
 
     def _open(self) -> list[str]:
         """The outputs that other inputs might yet show something of."""
@@ -110,7 +120,8 @@ class _Verifier:
         results, agreed = self._compute(trial), 0
         for name, want in zip(self._names, trial.expected, strict=True):
             if self._agrees(trial, name, want, results[name]):
-                self._evidence[name].add(trial.shapes, want, trial.is_given)
+                if self._evidence[name].add(trial.shapes, want, trial.is_given):
+                    self._leads[trial].add(name)
                 agreed += 1
         self._count += bool(agreed)
         return agreed == len(self._names)
