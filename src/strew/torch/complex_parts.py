@@ -29,6 +29,8 @@ def translated_by(table: Table) -> Iterator[None]:
     def dispatch(node: torch.fx.Node, registry: Any) -> Any:
         known = [entry.onnx_function for entry in registry.get_decomps(node.target)]
         translate = table.get(node.target)  # type: ignore[arg-type]
+        if node.target is torch.ops.aten.select.int:  # which the exporter has for real tensors only
+            translate = known[0]
         if translate and translate in known and any(map(_is_complex, node.all_input_nodes)):
             return functools.partial(_by_parts, node, translate), ""
         return stock(node, registry)
@@ -51,11 +53,14 @@ def _by_parts(node: Any, translate: Translation, *args: Any, **kwargs: Any) -> A
 
     def on_part(part: int) -> Any:
         data = {k: _part(v, _is_complex(traced[k]), part) for k, v in given.items() if k in _DATA}
-        return translate(**given | data)
+        parts = given | data
+        positional = [parts.pop(name) for name in names[: len(args)]]
+        return translate(*positional, **parts)
 
-    if not _is_complex(node):  # a complex source, copied into a real tensor
-        return on_part(0)
     op = recorder().opset
+    if not _is_complex(node):  # a complex source, copied into a real tensor
+        is_bool = node.meta["val"].dtype == torch.bool
+        return op.Or(on_part(0), on_part(1)) if is_bool else on_part(0)
     return op.Concat(*(op.Unsqueeze(on_part(part), [-1]) for part in (0, 1)), axis=-1)
 
 

@@ -1,19 +1,24 @@
 """The functions that PyTorch's ONNX exporter calls in the place of its own for indexing."""
 
+import inspect
 import itertools
 import re
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir
 import torch
 from onnxscript._internal import evaluator
+from torch.onnx._internal.exporter import _core
 
 from strew.arrays import operators
 from strew.backends.onnx.targets import export_target
+from strew.errors import InputError
 from strew.frontends import placeholders
 from strew.frontends.aten.operators import INDEXING
 from strew.rewriting import calls, rewriter
+from strew.torch import fills
 
 Translation = Callable[..., Any]
 Table = dict[Callable[..., Any], Translation]
@@ -33,6 +38,11 @@ def translation_table(target: str = "onnxruntime") -> Table:
     chosen, serials = export_target(target), itertools.count()
 
     def emitted(name: str, inputs: list[onnx_ir.Value], text: str) -> Sequence[onnx_ir.Value]:
+        if (asked := _opset_asked()) and asked < _OPSET:
+            raise InputError(
+                f"{name}: the exporter cannot take Strew's translation to opset {asked}, and "
+                f"would write opset {_OPSET}. Use strew.torch.export, or a later opset_version"
+            )
         stand_ins = [
             onnx_ir.Value(name=f"input{k}", type=value.type, shape=value.shape)
             for k, value in enumerate(inputs)
@@ -47,6 +57,13 @@ def translation_table(target: str = "onnxruntime") -> Table:
         return [recorder().opset.Identity(result) for result in results]
 
     return _table(emitted)
+
+
+def _opset_asked() -> int | None:
+    """The exporter tells a translation only the opset that it builds at."""
+    exporting = inspect.unwrap(_core.export).__code__
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is exporting)
+    return next((frame.f_locals["opset_version"] for frame in frames), None)
 
 
 def deferring_table() -> Table:
@@ -77,8 +94,18 @@ def _table(translate: Callable[[str, list[onnx_ir.Value], str], Sequence[onnx_ir
         call.__name__ = re.sub(r"\W", "_", name)
         return call
 
+    def fill(self: Any, value: Any) -> Any:
+        return fills.fill(recorder().opset, translation("copy.default"), self, value)
+
+    def masked_fill(self: Any, mask: Any, value: Any) -> Any:
+        return fills.masked_fill(recorder().opset, self, mask, value)
+
     own = (placeholders.OWN_PREFIX + name for name in operators.NAMES)
-    return {overload(name): translation(name) for name in (*INDEXING, *own)}
+    return {overload(name): translation(name) for name in (*INDEXING, *own)} | {
+        overload(f"{function.__name__}.{variant}"): function
+        for function in (fill, masked_fill)
+        for variant in ("Scalar", "Tensor")
+    }
 
 
 def recorder() -> Any:
