@@ -99,6 +99,16 @@ def test_slice_assignments_need_no_scatter(name):
     assert "Scatter" not in onnx.printer.to_text(model)
 
 
+@pytest.mark.parametrize("name", ["counts", "repeats", "segments"])
+def test_sizes_that_come_from_data_need_no_scatter(name):
+    record = Path(__file__).with_name("recorded") / "paddle" / f"{name}.npz"
+    _, feed, expected = stored_run(record)
+    model = strew.optimize(program_of(record), target="no-scatter", verify=False).model
+    assert "= Scatter" not in onnx.printer.to_text(model)
+    for pair in zip(ort.reference(model).run(feed), expected, strict=True):
+        np.testing.assert_allclose(*pair, 1e-4, 1e-5, strict=True)
+
+
 @pytest.mark.parametrize("name", ["paddle/index_add.json", "oneflow/dim_scatter_add"])
 def test_the_commands(name, tmp_path):
     model, out = str(RECORDED / name), str(tmp_path / "out.onnx")

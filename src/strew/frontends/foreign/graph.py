@@ -91,12 +91,16 @@ class Graph:
         """The value, in a run that fails if any of `is_wrong` is true.
 
         ONNX has no assertion, so a Gather that is named after the cause goes out of range.
+        A value without a type is taken to hold sizes.
         """
         highest = self("ReduceMax", self.cast(is_wrong, INT32), keepdims=0)
         fails = self("Greater", highest, self.constant(0, INT32))  # that of nothing is negative
         zero = self("Gather", [0], self.cast(fails, INT64))
         zero.producer().name += f": {cause}"
-        result: Value = self("Reshape", value, self("Add", self("Shape", value), zero), allowzero=1)
+        if value.dtype in (None, onnx_ir.DataType.INT64):  # a size's own length must stay known
+            result: Value = self("Add", value, zero)
+        else:
+            result = self("Reshape", value, self("Add", self("Shape", value), zero), allowzero=1)
         result.type, result.shape = value.type, value.shape
         return result
 

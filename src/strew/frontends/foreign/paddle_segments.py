@@ -59,6 +59,7 @@ def _received(
     """A size of 0 or less stands for that of `x`."""
     asked, rows = vector(g, size), _length(g, x)
     if asked.const_value is None:
+        asked = g("Reshape", asked, [1])
         rows = g("Where", g("Greater", asked, [0]), asked, rows)
     elif as_list(asked)[0] > 0:
         rows = asked
@@ -83,7 +84,7 @@ def _segment_pool(g: Graph, a: Attributes, x: Value, ids: Value) -> Value:
 
 def _bincount(g: Graph, a: Attributes, x: Value, weights: Value | None, least: Numbers) -> Value:
     """Weights of any type but float32 are summed in float64, whatever the program declares."""
-    x, least = flat(g, x), vector(g, least)
+    x, least = flat(g, x), g("Reshape", vector(g, least), [1])
     least = g.guarded(least, g("Less", least, [0]), "minlength is negative")
     if weights is None:
         weights = typed(g("Expand", [1], _length(g, x)), INT64, 1)
