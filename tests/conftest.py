@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import strew  # noqa: F401  (turns ONNX Runtime's telemetry off before anything loads it)
 from strew.arrays import plans
-from strew.backends.cpu import kernel, machine, schedules, sorting, tiling
+from strew.backends.cpu import kernel, long_groups, machine, schedules, sorting, tiling
 
 # Triton reads this as it is imported. With a GPU, `make gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -62,7 +62,10 @@ def low_thresholds(monkeypatch, fresh_plans):
     monkeypatch.setattr(tiling, "TILE", 4)
     monkeypatch.setattr(tiling, "MIN_LINES", 5)
     monkeypatch.setattr(tiling, "_LINE_BYTES", 16)
-    monkeypatch.setattr(machine, "_MIN_HUB", 4)
+    monkeypatch.setattr(machine, "_MAX_GROUP", 4)
+    monkeypatch.setattr(schedules, "_SHORT_SUM", 16)
+    monkeypatch.setattr(schedules, "_CACHED_ELEMENTS", 2)
+    monkeypatch.setattr(long_groups, "STRETCH", 2)
     monkeypatch.setattr(machine.Cpu, "piece", 4)
     monkeypatch.setattr(machine.Cpu, "long_group", 12)
     monkeypatch.setattr(gpu, "_MAX_FOLD", 2)

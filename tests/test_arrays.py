@@ -149,7 +149,7 @@ def test_gather_nd_with_batches():
 
 def by_segment(values, ids, size, reduce, axis=0):
     rows, results = np.moveaxis(values, axis, 0), []
-    for positions in (np.flatnonzero(ids % max(size, 1) == s) for s in range(size)):
+    for positions in (np.flatnonzero(ids == s) for s in range(size)):
         own = rows[positions]
         if not len(own):
             results.append(
@@ -168,12 +168,12 @@ def by_segment(values, ids, size, reduce, axis=0):
 def random_segments(rng, count, size):
     """The ids, and one of the ways to pass them."""
     ids = rng.integers(size, size=count) * (rng.random(count) < rng.choice([1, 0.3]))
-    way = rng.choice(["ids", "negative", "sorted", "prepared", "prepared sorted", "offsets"])
+    way = rng.choice(["ids", "sorted", "prepared", "prepared sorted", "offsets"])
     if way in ("sorted", "prepared sorted", "offsets"):
         ids.sort()
     if way == "offsets":
         return ids, {"offsets": laid_out(rng, np.searchsorted(ids, np.arange(size + 1)))}
-    given = laid_out(rng, ids - size * (way == "negative"))
+    given = laid_out(rng, ids)
     return ids, {"ids": strew.prepare(ids, size) if "prepared" in way else given, "size": size}
 
 
@@ -210,7 +210,7 @@ def test_propagate_agrees_with_numpy(rng, row, reduce):
     nodes = rng.choice([1, 9])
     size = int(rng.choice([1, 4, 30]))
     x = small_numbers(rng, (nodes, *row), TYPES[0])
-    source = rng.integers(-nodes, nodes, count)
+    source = rng.integers(nodes, size=count)
     weight = small_numbers(rng, (count, *row)[: rng.integers(1, 3)], TYPES[0])
     messages = (x[source].T * weight.T).T
     ids, segments = random_segments(rng, count, size)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from strew.torch import compiling, mutation, nodes
+from strew.torch import compiling, nodes
 
 F = torch.nn.functional
 NETWORKS = ["GCN", "GraphSAGE", "GIN", "GAT", "EdgeCNN"]
@@ -21,8 +21,8 @@ def left_to_pytorch(monkeypatch):
     torch.compiler.reset()
     names, fused = [], compiling.fused
 
-    def noting(module, memory):
-        module = fused(module, memory)
+    def noting(module, recycles):
+        module = fused(module, recycles)
         names.extend(map(nodes.name_of, module.graph.nodes))
         return module
 
@@ -144,34 +144,6 @@ def test_gradients_read_inputs_as_they_were():
     torch.testing.assert_close(
         *(torch.autograd.grad(f(x, i, torch.ones(4, 3)).sum(), x) for f in calls)
     )
-
-
-def cached(key):
-    def step(cache, i, new):
-        cache[key(i)] = new
-        return cache.sum(0)
-
-    return step
-
-
-@pytest.mark.parametrize(
-    ("step", "is_in_place"),
-    [
-        (cached(lambda i: (slice(None), i)), True),
-        (cached(lambda i: (slice(None), slice(1, 3))), True),
-        (lambda cache, i, new: cache.index_add_(1, i, new * cache[:, i]) + 1, True),
-        (lambda cache, i, new: cache * 2 + cache.index_copy_(1, i, new), False),
-    ],
-)
-def test_a_cache_is_written_in_place(step, is_in_place, monkeypatch):
-    torch.compiler.reset()
-    i = torch.tensor([3, 1])
-    new = torch.randn(4, 2)
-    caches = torch.randn(4, 6).repeat(2, 1, 1)
-    expected, calls, written = step(caches[0], i, new), [], mutation._written
-    monkeypatch.setattr(mutation, "_written", lambda *a, **k: calls.append(a) or written(*a, **k))
-    torch.testing.assert_close(torch.compile(step, backend="strew")(caches[1], i, new), expected)
-    assert torch.equal(*caches) and len(calls) == is_in_place
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def random_case(rng, dtype="float32"):
     row = [(), (3,), (2, 2)][rng.integers(3)]
     axis = int(rng.integers(len(row) + 1))
     values = small_numbers(rng, (*row[:axis], count, *row[axis:]), np.dtype(dtype))
-    return values, rng.integers(-size, size, count), size, axis
+    return values, rng.integers(0, size, count), size, axis
 
 
 @given(

@@ -11,7 +11,7 @@ import strew.torch
 from strew.runtime import ort
 
 IDS = torch.tensor([2, 0, 2, 2, 4, 0])
-SOURCE = torch.tensor([1, 1, 3, 0, 4, -1])
+SOURCE = torch.tensor([1, 1, 3, 0, 4, 4])
 EACH = torch.tensor([[2, 0, 1], [2, 2, 1], [0, 2, 1], [4, 4, 4], [2, 0, 3], [1, 1, 1]])
 OFFSETS = torch.tensor([0, 2, 2, 6])
 MASK = torch.tensor([True, False, True, True, False])

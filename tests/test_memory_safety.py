@@ -52,6 +52,7 @@ class Call:
         self.fixed, self.rng = np.random.default_rng(seed), np.random.default_rng([seed, case])
         self.dtype, self.reduce = self.pick(TYPES), self.pick(REDUCTIONS)
         self.shape = [self.extent() for _ in range(self.pick([1, 2, 2, 2, 3]))]
+        self.outside = self.pick(["raise", "raise", "drop"])
         self.axis = self.pick(range(len(self.shape)))
         self.shape[self.axis] = self.size = int(self.rng.choice([2, 3, 9, 40]))
         self.count = int(self.rng.choice([0, 1, 5, 33, 120], p=[0.02, 0.02, 0.2, 0.38, 0.38]))
@@ -80,15 +81,15 @@ class Call:
         numbers = small_numbers(self.rng, shape, self.dtype)
         return self.placed(np.sign(numbers) if self.reduce == "prod" else numbers)
 
-    def ids(self, shape, extent):
+    def ids(self, shape, extent, wraps=True):
         rng, dtype = self.rng, self.pick(["int64", "int64", "int32", "int8"])
-        ids = rng.integers(-extent, max(extent, 1), shape, dtype)
+        ids = rng.integers(-extent * wraps, max(extent, 1), shape, dtype)
         ids *= rng.random(shape) < rng.choice([1, 1, 0.2, 0])
         if rng.random() < 0.3:
             ids = np.sort(ids % max(extent, 1), None).reshape(shape)
         if ids.size and rng.random() < 0.05:
             limits = np.iinfo(dtype)
-            wrong = rng.choice([extent, -extent - 1, limits.max, limits.min])
+            wrong = rng.choice([extent, -extent * wraps - 1, limits.max, limits.min])
             ids.flat[rng.integers(ids.size)] = wrong
         return self.placed(ids)
 
@@ -101,8 +102,10 @@ class Call:
         if form == "offsets":
             inner = np.sort(self.rng.integers(self.count + 1, size=self.size - 1))
             return None, self.placed(np.array([0, *inner, self.count]))
-        ids = self.ids([self.count], self.size)
-        return strew.prepare(ids, self.size) if form == "prepared" else ids, None
+        ids = self.ids([self.count], self.size, wraps=False)
+        return strew.prepare(
+            ids, self.size, outside=self.outside
+        ) if form == "prepared" else ids, None
 
 
 def take(c):
@@ -145,15 +148,19 @@ def segments(c):
     is_float = dtypes.kind(c.dtype) == "float"
     job = c.pick([c.reduce] * 3 + ["argmax", "argmin"] + ["logsumexp", "softmax"] * is_float)
     if job == "softmax":
-        strew.segment_softmax(values, ids, c.size, axis=c.axis, offsets=offsets)
+        strew.segment_softmax(values, ids, c.size, axis=c.axis, offsets=offsets, outside=c.outside)
     else:
-        strew.segment_reduce(values, ids, c.size, job, axis=c.axis, offsets=offsets)
+        strew.segment_reduce(
+            values, ids, c.size, job, axis=c.axis, offsets=offsets, outside=c.outside
+        )
 
 
 def graphs(c):
-    (target, offsets), source = c.segments(), c.ids([c.count], c.size)
+    (target, offsets), source = c.segments(), c.ids([c.count], c.size, wraps=False)
     x, weight = c.values(c.shape), c.pick([None, c.values([c.count])])
-    strew.propagate(x, source, target, c.size, weight, c.reduce, axis=c.axis, offsets=offsets)
+    strew.propagate(
+        x, source, target, c.size, weight, c.reduce, axis=c.axis, offsets=offsets, outside=c.outside
+    )
 
 
 FUNCTIONS = [take, elements, tuples, subscripts, segments, segments, graphs]

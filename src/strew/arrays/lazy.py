@@ -13,7 +13,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from strew.arrays import operands, parts
 from strew.arrays.calls import run
-from strew.arrays.prepared import Prepared, agreed
+from strew.arrays.prepared import Prepared, agreed, drops
 from strew.errors import InputError
 from strew.frontends.numpy import segments
 from strew.frontends.numpy.arguments import check_conversion
@@ -28,21 +28,27 @@ _FAN_IN, _LARGE_PART = 8, 1 << 20
 
 
 def segment_reduce(
-    values: Any, ids: Any, size: int | None, reduce: str, axis: int, offsets: Any
+    values: Any, ids: Any, size: int | None, reduce: str, axis: int, offsets: Any, outside: str
 ) -> Lazy:
-    rows = _rows(values, "values", axis)
+    rows, spare = _rows(values, "values", axis), _has_spare(ids, outside)
     ids, size = _ids(ids, offsets, size, rows.chunks[0])
-    return da.moveaxis(_reduce(rows, ids, size, reduce), 0, axis)
+    ids = _spared(ids, size) if spare else ids
+    return da.moveaxis(_reduce(rows, ids, size + spare, reduce)[spare:], 0, axis)
 
 
-def segment_softmax(values: Any, ids: Any, size: int | None, axis: int, offsets: Any) -> Lazy:
-    rows = _rows(values, "values", axis)
+def segment_softmax(
+    values: Any, ids: Any, size: int | None, axis: int, offsets: Any, outside: str
+) -> Lazy:
+    rows, spare = _rows(values, "values", axis), _has_spare(ids, outside)
     ids, size = _ids(ids, offsets, size, rows.chunks[0])
-    run(segments.segment_softmax, (0,), (0,), _nothing(rows, ids))
+    run(segments.segment_softmax, (0, "raise"), (0,), _nothing(rows, ids))
     wide = rows.astype(dtypes.computing(rows.dtype))
+    if spare:
+        ids, size = _spared(ids, size), size + 1
+        wide = _masked(wide, ids)
     powers = da.exp(wide - _take(_reduce(wide, ids, size, "max"), ids))
     shares = powers / _take(_reduce(powers, ids, size, "sum"), ids)
-    return da.moveaxis(shares.astype(rows.dtype), 0, axis)
+    return da.moveaxis((_masked(shares, ids) if spare else shares).astype(rows.dtype), 0, axis)
 
 
 def propagate(
@@ -54,27 +60,46 @@ def propagate(
     reduce: str,
     axis: int,
     offsets: Any,
+    outside: str,
 ) -> Lazy:
     """The messages of one chunk of edges at a time are stored."""
     if isinstance(source, Prepared):
         raise InputError("a prepared graph takes arrays in memory; give source and target for Dask")
-    table, source = _rows(x, "x", axis), _lazy(source, "source")
+    table, source, spare = _rows(x, "x", axis), _lazy(source, "source"), _has_spare(target, outside)
     if source.ndim != 1:
         raise InputError(f"source must have 1 axis, got {source.ndim}")
-    wide = dtypes.computing(table.dtype)
+    dtype = segments.reduced_type(table.dtype, reduce, "numpy")
+    wide = dtypes.computing(dtype)
     edges = _chunks(len(source), table, wide, source.chunksize[0])[0]
     size = len(table) if size is None and offsets is None else size
-    target, size = _ids(target, offsets, size, edges, "target")
-    run(
-        segments.propagate,
-        (reduce, 0, False),
-        (0,),
-        {"x": _meta(table), "source": _meta(source), "target": _meta(target)},
-    )
-    messages = _take(table, source.rechunk((edges,)))
+    source, (target, size) = source.rechunk((edges,)), _ids(target, offsets, size, edges, "target")
+    samples = {"x": _meta(table), "source": _meta(source), "target": _meta(target)}
+    run(segments.propagate, (reduce, 0, False, "raise", "numpy"), (0,), samples)
+    if spare:  # a dropped edge goes from row 0 to the spare segment
+        rows = _spared(source, len(table))
+        source, target = da.maximum(rows - 1, 0), _masked(_spared(target, size), rows)
+        table = table if len(table) else da.zeros((1, *table.shape[1:]), dtype=table.dtype)
+    messages = _take(table, source)
     if weight is not None:
-        messages = messages.astype(wide) * _weight(weight, messages, axis % table.ndim, wide)
-    return da.moveaxis(_reduce(messages, target, size, reduce).astype(table.dtype), 0, axis)
+        weight = _weight(weight, messages, axis % table.ndim, wide)
+        messages = messages.astype(wide) * (_masked(weight, target) if spare else weight)
+    return da.moveaxis(
+        _reduce(messages, target, size + spare, reduce)[spare:].astype(dtype), 0, axis
+    )
+
+
+def _has_spare(ids: Any, outside: str) -> int:
+    """1 if what is out of range goes to a spare first segment, and otherwise 0."""
+    return int(drops(outside) or (isinstance(ids, Prepared) and ids._has_spare))
+
+
+def _spared(ids: Lazy, size: int) -> Lazy:
+    """One more than each id, or 0 for one out of range."""
+    return ids.map_blocks(partial(parts.spared, size), meta=parts.spared(size, _meta(ids)))
+
+
+def _masked(rows: Lazy, spared: Lazy) -> Lazy:
+    return da.where(spared.reshape(-1, *[1] * (rows.ndim - 1)) > 0, rows, rows.dtype.type(0))
 
 
 def _weight(weight: Any, messages: Lazy, axis: int, dtype: dtypes.DType) -> Lazy:
@@ -135,7 +160,7 @@ def _ids(
         size = agreed(size, len(offsets) - 1)
     elif isinstance(ids, Prepared):
         ids, size = (
-            ids._segments["ids"],
+            ids._ids,
             size if ids._is_open and size is not None else agreed(size, ids.size),
         )
     ids = _lazy(ids, name)
@@ -175,7 +200,7 @@ def _array(
 def _reduce(values: Lazy, ids: Lazy, size: int, reduce: str) -> Lazy:
     """Each chunk gives a part. For each chunk of the result, the parts merge in a fixed tree."""
     sample = {"values": np.empty(0, values.dtype), "ids": _meta(ids)}
-    empty = run(segments.segment_reduce, (reduce, 0), (1,), sample)[0]
+    empty = run(segments.segment_reduce, (reduce, 0, "raise", "numpy"), (1,), sample)[0]
     chunks = _chunks(size, values, dtypes.computing(empty.dtype), size)
     fan_in = _FAN_IN if math.prod(map(max, chunks)) < _LARGE_PART else 2
     name = f"segment_{reduce}-{tokenize(values, ids, chunks)}"

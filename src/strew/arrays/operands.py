@@ -25,20 +25,16 @@ Tensor = Any
 VALUES = frozenset(["updates", "values", "weight"])
 
 
-def converted(value: Any, name: str, earlier: Sequence[Array], assigns: bool = False) -> Array:
+def converted(value: Any, name: str, earlier: Sequence[Tensor], assigns: bool = False) -> Array:
     """An argument as an array. `earlier` are those before it."""
-    try:
-        array: Array = value.numpy()  # the usual tensor, at the least cost
-    except (AttributeError, RuntimeError, TypeError):
-        if not earlier or hasattr(value, "dtype"):
-            return as_array(value, name)
-        if name in VALUES:
-            dtype = earlier[0].dtype
-            return _numbers(
-                value, name, dtypes.computing(dtype) if name == "weight" else dtype, assigns
-            )
-        return as_array(index(value, name), name)
-    return array
+    if not earlier or hasattr(value, "dtype"):
+        return as_array(value, name)
+    if name in VALUES:
+        dtype = dtype_of(earlier[0].dtype) if is_torch(earlier[0]) else earlier[0].dtype
+        return _numbers(
+            value, name, dtypes.computing(dtype) if name == "weight" else dtype, assigns
+        )
+    return as_array(index(value, name), name)
 
 
 def tensor_like(first: Tensor, value: Any, name: str, assigns: bool) -> Tensor:
@@ -73,8 +69,16 @@ def _numbers(value: object, name: str, dtype: DType, assigns: bool) -> Array:
 
 @functools.cache
 def dtype_of(torch_dtype: Hashable) -> DType:
-    dtype: DType = np.dtype(str(torch_dtype).removeprefix("torch."))  # ml_dtypes uses these names
+    name = str(torch_dtype).removeprefix("torch.")  # ml_dtypes uses these names too
+    if name not in np.sctypeDict:
+        raise DTypeError(f"tensors of {torch_dtype} are not supported")
+    dtype: DType = np.dtype(name)
     return dtype
+
+
+@functools.cache
+def torch_dtype(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
 
 
 def integer(value: Any, name: str) -> Any:
@@ -109,19 +113,61 @@ def is_addressable(array: Array) -> bool:
     return is_whole and array.dtype.isnative
 
 
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is a tensor whose elements lie in the CPU's memory just as its strides say."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and isinstance(value, torch.Tensor)
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.is_neg() or value.is_conj() or value.is_nested)
+    )
+
+
 def as_array(tensor: Tensor, name: str = "a tensor") -> Array:
-    """In the same memory. Only a tensor that is conjugated or negated lazily is copied."""
+    """In the same memory. Only a tensor whose elements are worked out lazily is copied."""
+    if is_plain_tensor(tensor):
+        return viewed(tensor)
     if not is_torch(tensor):
         return _plain(tensor, name)
-    torch = sys.modules["torch"]
-    if not tensor.is_cpu or tensor.layout != torch.strided:
-        found = f"{tensor.layout} on {tensor.device}"
+    if not tensor.is_cpu or tensor.is_nested or tensor.layout != sys.modules["torch"].strided:
+        found = f"{'a nested one' if tensor.is_nested else tensor.layout} on {tensor.device}"
         raise InputError(f"{name} must be a dense tensor on the CPU, got {found}")
+    return viewed(tensor.detach().clone())
+
+
+class _Elements:
+    """Shows a tensor to NumPy. `Tensor.numpy` would forbid resizing it for good."""
+
+    __slots__ = ("__array_interface__", "tensor")
+
+    def __init__(self, tensor: Tensor, dtype: DType) -> None:
+        self.tensor, size = tensor, dtype.itemsize
+        strides = None if tensor.is_contiguous() else tuple([size * n for n in tensor.stride()])
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), False),
+            "shape": tensor.shape,
+            "strides": strides,
+            "typestr": dtype.str if dtypes.is_native(dtype) else f"V{size}",
+        }
+
+
+def viewed(tensor: Tensor) -> Array:
+    """A plain tensor's own memory."""
     dtype = dtype_of(tensor.dtype)
-    if not dtypes.is_native(dtype):
-        tensor = tensor.detach().view(getattr(torch, f"int{8 * dtype.itemsize}"))
-    array: Array = tensor.numpy(force=True).view(dtype)
-    return array
+    if not tensor.data_ptr():
+        if not tensor.numel():
+            return np.empty(tensor.shape, dtype)
+        if not tensor._is_zerotensor():  # autograd's zeros need none
+            raise InputError(f"a tensor of shape {list(tensor.shape)} has no memory")
+        tensor = (
+            sys.modules["torch"]
+            .empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+            .zero_()
+        )
+    array = np.asarray(_Elements(tensor, dtype))
+    return array if array.dtype is dtype else array.view(dtype)
 
 
 def _plain(value: object, name: str) -> Array:
@@ -134,8 +180,9 @@ def _plain(value: object, name: str) -> Array:
 
 
 def as_tensor(array: Array) -> Tensor:
+    """In the same memory."""
     torch = sys.modules["torch"]
     if dtypes.is_native(array.dtype):
         return torch.from_numpy(array)
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return bits.view(getattr(torch, array.dtype.name))
+    return bits.view(torch_dtype(array.dtype))

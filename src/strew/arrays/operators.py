@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from strew.arrays import calls, frameworks, operands
 from strew.arrays.plans import Layout, Signature, Traced, traced_for
 from strew.errors import DTypeError, StrewError, at_node
-from strew.frontends.numpy.recipes import FUNCTIONS, Recipe
+from strew.frontends.numpy.recipes import FUNCTIONS, VERSION, Recipe
 from strew.ir import host
 from strew.ir.expr import Op, symbols
 
@@ -28,6 +28,7 @@ _library = torch.library.Library("strew", "DEF")
 def call(
     function: str, options: tuple[Any, ...], numbers: tuple[int, ...], given: dict[str, Any]
 ) -> Tensors:
+    _refuse_torchscript()
     first = next(iter(given.values()))
     if not isinstance(first, torch.Tensor):
         raise DTypeError(
@@ -39,7 +40,7 @@ def call(
     ]
     if torch.compiler.is_dynamo_compiling():
         options = tuple(guard_scalar(o) if isinstance(o, int | float) else o for o in options)
-        text = repr((function, options, tuple(given)))
+        text = repr((VERSION, function, options, tuple(given)))
         return getattr(torch.ops.strew, function)(tensors, numbers, text)
     return _apply(_recipe(function, options, tuple(given)), numbers, tensors)
 
@@ -47,6 +48,14 @@ def call(
 def size_of(ids: torch.Tensor) -> Any:
     """One more than the highest id, as a number that a trace can follow."""
     return torch.nn.functional.pad(ids.flatten().long(), (1, 0), value=-1).max().item() + 1
+
+
+def _refuse_torchscript() -> None:
+    if not torch.compiler.is_dynamo_compiling() and torch._C._is_tracing():
+        raise StrewError(
+            "Strew's functions cannot be traced by TorchScript, which would freeze their sizes. "
+            "Use torch.export, or strew.torch.export for ONNX."
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -131,7 +140,7 @@ def _fake(recipe: Recipe, numbers: Sequence[int], tensors: Tensors) -> Tensors:
     extremes = {Op.MIN: torch.sym_min, Op.MAX: torch.sym_max}
     return [
         tensors[0].new_empty(
-            host.evaluator(out.shape, extremes)(env), dtype=getattr(torch, out.dtype.name)
+            host.evaluator(out.shape, extremes)(env), dtype=operands.torch_dtype(out.dtype)
         )
         for out in traced.results
     ]

@@ -26,6 +26,11 @@ def _checked(ids: Array, size: int, start: int) -> Array:
     return keys
 
 
+def spared(size: int, ids: Array) -> Array:
+    keys: Array = run(segments.prepare_spared, ("int64",), (size,), {"ids": ids})
+    return keys
+
+
 def _rows(array: Array, rows: Array) -> Array:
     taken: Array = run(elements.take, (0,), (), {"data": array, "indices": rows})
     return taken

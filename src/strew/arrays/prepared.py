@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from strew import process
 from strew.arrays import frameworks, operands
 from strew.arrays.calls import cpu, run
 from strew.arrays.operands import Tensor
 from strew.backends.shared.machine import Machine
-from strew.errors import DTypeError, InputError
+from strew.errors import InputError
 from strew.frontends.numpy import elements, segments
 from strew.ir import dtypes
-from strew.runtime import forking
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,8 +23,9 @@ class Prepared:
     count: int  # of ids
     _segments: dict[str, Tensor]
     _edges: dict[str, Tensor]  # sorted by target
-    _reach: int | None  # one more than the highest source, if none is negative
+    _reach: int  # one more than the highest source
     _is_open: bool  # no size was given, so `propagate` takes that of its `x`
+    _has_spare: bool  # the ids are one too high, and those that were dropped are 0
     _longer: dict[int, Tensor] = field(default_factory=dict)
 
     @functools.cached_property
@@ -32,13 +33,19 @@ class Prepared:
         """For the gradient, which goes along the edges the other way."""
         return prepare(self._edges["source"])
 
+    @property
+    def _ids(self) -> Tensor:
+        """As they were given, with -1 for those that were dropped."""
+        return self._segments["ids"] - 1 if self._has_spare else self._segments["ids"]
+
     def _starts(self, size: int) -> Tensor:
         """With empty segments added at the end."""
         starts = self._segments["starts"]
         if size == self.size:
             return starts
         if (longer := self._longer.get(size)) is None:
-            places = np.minimum(np.arange(size + 1), self.size)
+            spare = self._has_spare
+            places = np.minimum(np.arange(size + spare + 1), self.size + spare)
             longer = run(elements.take, (0,), (), {"data": starts, "indices": places})
             self._longer.clear()
             self._longer[size] = longer
@@ -54,37 +61,52 @@ def prepare(
     *,
     source: Tensor | None = None,
     weight: Tensor | None = None,
+    outside: str = "raise",
 ) -> Prepared:
-    """To pass in the place of `ids` or `target`. With `source`, it stands for the whole graph."""
+    """To pass in the place of `ids` or `target`. With `source`, it stands for the whole graph.
+
+    With `outside="drop"`, every call on the result skips the ids and edges that are out of range.
+    """
     if source is None and weight is not None:
         raise InputError("weight belongs to a graph, and so needs source too")
     if getattr(weight, "requires_grad", False):
         raise InputError("a weight that needs a gradient must be given to propagate, not prepare")
-    ids = operands.index(ids, "ids")
-    is_open = size is None
+    ids, has_spare, is_open = operands.index(ids, "ids"), drops(outside), size is None
+    given = {} if source is None else {"source": operands.index(source, "source")}
     size = size_of(ids) if size is None else operands.extent(size, "size")
-    count = ids.shape[0] if ids.ndim else 0
-    dtype = dtypes.counting(max(size, count))
-    keys = run(segments.prepare, (dtype.name,), (size,), {"ids": ids})
-    machine, keys = _home_of(keys)
-    with forking.gate:
-        starts, order = machine.sorter(count, size, dtype)(keys)
-        if levels := machine.piece_levels(count, size, dtype):
-            levels(starts)  # a device notes them now, and so need not wait later
-    known = {"ids": keys, "starts": starts} | ({} if order is None else {"order": order})
-    edges, reach = {}, None
-    if source is not None:
-        edges["source"], reach = _narrowed(
-            _sorted(operands.index(source, "source"), "source", known)
-        )
+    count, groups = ids.shape[0] if ids.ndim else 0, size + has_spare
+    dtype = dtypes.counting(max(groups, count))
+    if has_spare:
+        keys = run(segments.prepare_spared, (dtype.name,), (size,), {"ids": ids, **given})
+    else:
+        keys = run(segments.prepare, (dtype.name,), (size,), {"ids": ids})
+    known = process.unforked(_sort, keys, groups, dtype)
+    edges, reach = {}, 0
+    if given:
+        dropped = int(known["starts"][1]) if has_spare else None
+        edges["source"], reach = _sources(given["source"], known, dropped)
     if weight is not None:
         edges["weight"] = _sorted(operands.operand(weight, "weight"), "weight", known)
-    return Prepared(size, count, known, edges, reach, is_open)
+    return Prepared(size, count, known, edges, reach, is_open, has_spare)
+
+
+def drops(outside: str) -> bool:
+    if outside not in ("raise", "drop"):
+        raise InputError(f"outside must be 'raise' or 'drop', got {outside!r}")
+    return outside == "drop"
+
+
+def _sort(keys: Tensor, groups: int, dtype: dtypes.DType) -> dict[str, Tensor]:
+    machine, keys = _home_of(keys)
+    starts, order = machine.sorter(len(keys), groups, dtype)(keys)
+    if levels := machine.piece_levels(len(keys), groups, dtype):
+        levels(starts)  # a device notes them now, and so need not wait later
+    return {"ids": keys, "starts": starts} | ({} if order is None else {"order": order})
 
 
 def _home_of(keys: Tensor) -> tuple[Machine, Tensor]:
     if not frameworks.is_on_device(keys):
-        return cpu(is_torch=False), operands.as_array(keys)
+        return cpu(frameworks.is_torch(keys)), operands.as_array(keys)
     from strew.arrays import devices
 
     return devices.machine(keys), keys
@@ -108,17 +130,24 @@ def _sorted(given: Tensor, name: str, known: dict[str, Tensor]) -> Tensor:
     return given.clone() if frameworks.is_torch(given) else given.copy()
 
 
-def _narrowed(source: Tensor) -> tuple[Tensor, int | None]:
-    """With one more than its highest value. An `x` with so many rows needs no check."""
-    dtype = operands.dtype_of(source.dtype) if frameworks.is_torch(source) else source.dtype
-    if dtype.kind not in "iu":
-        raise DTypeError(f"source must be integers, but are {dtype}")
-    if dtype.kind != "i" or source.ndim != 1 or not len(source) or source.min() < 0:
-        return source, None
-    reach = int(source.max()) + 1
-    if reach < 2**31:
-        source = run(segments.prepare, ("int32",), (reach,), {"ids": source})
-    return source, reach
+def _sources(source: Tensor, known: dict[str, Tensor], dropped: int | None) -> tuple[Tensor, int]:
+    """Sorted, with one more than the highest. An `x` with so many rows needs no check.
+
+    The `dropped` edges come first, and read row 0.
+    """
+
+    def checked(rows: Tensor) -> tuple[Tensor, int]:
+        reach = size_of(rows)
+        return run(
+            segments.prepare, (dtypes.counting(reach).name,), (reach,), {"source": rows}
+        ), reach
+
+    if dropped is None:  # checked first, so that an error gives the caller's position
+        source, reach = checked(source)
+        return _sorted(source, "source", known), reach
+    source = _sorted(source, "source", known)
+    source[:dropped] = 0
+    return checked(source)
 
 
 def size_of(ids: Tensor) -> int:

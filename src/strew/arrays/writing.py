@@ -24,8 +24,19 @@ def scatter(
         return call(lowering, options, numbers, tensors)
     if frameworks.is_watched([out, *tensors.values()]):
         return _recorded(lowering, options, numbers, tensors, out)
-    if type(out) is not np.ndarray and frameworks.is_on_device(tensors["data"]):
-        return _on_device(lowering, options, numbers, tensors, out)
+    return write(lowering, options, numbers, tensors, out)
+
+
+def write(
+    lowering: Lowering,
+    options: tuple[Hashable, ...],
+    numbers: tuple[int, ...],
+    tensors: dict[str, Tensor],
+    out: Tensor,
+) -> Tensor:
+    """Unseen by PyTorch."""
+    if type(out) is not np.ndarray and _are_tensors(tensors["data"], out):
+        return _to_tensor(lowering, options, numbers, tensors, out)
     arrays: dict[str, Array] = {}
     for name, value in tensors.items():
         if type(value) is not np.ndarray:
@@ -64,7 +75,12 @@ def _recorded(
     return out.copy_(result)
 
 
-def _on_device(
+def _are_tensors(data: Tensor, out: Tensor) -> bool:
+    is_plain = operands.is_plain_tensor
+    return (is_plain(out) and (data is out or is_plain(data))) or frameworks.is_on_device(data)
+
+
+def _to_tensor(
     lowering: Lowering,
     options: tuple[Hashable, ...],
     numbers: tuple[int, ...],
@@ -72,24 +88,42 @@ def _on_device(
     out: Tensor,
 ) -> Tensor:
     data = tensors["data"]
-    if not frameworks.is_torch(out) or out.device != data.device:
-        raise DTypeError(f"out must be a tensor on {data.device}, as data is")
-    _check_fit(out, data)
-    if out.is_conj() or out.is_neg() or _overlaps_itself(out.shape, out.stride(), 1):
-        raise InputError("out must be writable, got a lazy view or one that overlaps itself")
-    in_place = data.data_ptr() == out.data_ptr() and data.stride() == out.stride()
-    in_place &= not (data.is_conj() or data.is_neg())
-
-    def apart(value: Tensor) -> Tensor:
-        is_shared = frameworks.is_torch(value) and (
-            value.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
-        )
-        return value.clone() if is_shared else value
-
-    given = {name: t if in_place and name == "data" else apart(t) for name, t in tensors.items()}
+    if data is not out:
+        if not frameworks.is_torch(out) or out.device != data.device:
+            raise DTypeError(f"out must be a tensor on {data.device}, as data is")
+        _check_fit(out, data)
+    if out.is_conj() or out.is_neg():
+        raise InputError("out must be writable, got a lazy view")
+    if not out.is_contiguous() and _overlaps_itself(out.shape, out.stride(), 1):
+        raise InputError(f"out must not overlap itself, got the strides {list(out.stride())}")
+    in_place = data is out or (
+        (data.data_ptr(), data.stride()) == (out.data_ptr(), out.stride())
+        and not (data.is_conj() or data.is_neg())
+    )
+    given, (low, high) = dict(tensors), _span(out)
+    for name, value in tensors.items():
+        if in_place and name == "data":
+            continue
+        if frameworks.is_torch(value):
+            start, stop = _span(value) if value.layout is out.layout else (0, 0)
+            if start < high and low < stop:
+                given[name] = value.clone()
+        elif hasattr(value, "__array__"):
+            start, stop = np.lib.array_utils.byte_bounds(array := operands.as_array(value, name))
+            if start < high and low < stop:
+                given[name] = _copy(array)
     run(lowering, options, numbers, {**given, "out": out}, in_place)
     sys.modules["torch"].autograd.graph.increment_version(out)
     return out
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """The addresses between which its elements lie."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
 
 
 def _check_fit(out: Tensor, data: Tensor) -> None:

@@ -51,6 +51,8 @@ def any_of(conditions: Iterable[Expr]) -> Expr:
 def cast(value: Expr, dtype: DType) -> Expr:
     if value.dtype == dtype:
         return value
+    if dtypes.kind(value.dtype) == "float" and dtypes.is_integer(dtype) and dtype not in _TRUNCATED:
+        return _truncated(value, dtype)
     if value.op is Op.CONST:
         return const(operations.compute(Op.CAST, [value.scalar], dtype), dtype)
     if (
@@ -63,6 +65,17 @@ def cast(value: Expr, dtype: DType) -> Expr:
         if least <= low and high <= most and dtypes.is_exact(dtype):
             return cast(value.args[0], dtype)
     return node(Op.CAST, (value,), dtype)
+
+
+def _truncated(value: Expr, dtype: DType) -> Expr:
+    """A float as a narrow or unsigned integer. As in PyTorch, it becomes an int64, which wraps."""
+    whole = cast(cast(value, INT64), dtype)
+    if dtype != dtypes.UINT64:
+        return whole
+    wide = widened(value)
+    half = const(2.0**63, wide.dtype)
+    upper = add(cast(cast(sub(wide, half), INT64), dtype), const(2**63, dtype))
+    return where(less_equal(half, wide), upper, whole)
 
 
 def widened(value: Expr) -> Expr:
@@ -79,16 +92,24 @@ def sigmoid(value: Expr) -> Expr:
     return div(one, add(one, apply(Op.EXP, apply(Op.NEG, value))))
 
 
-def checked(index: Expr, extent: Expr) -> Expr:
-    """An index as users give it: it wraps once if negative, and is otherwise in range or raises."""
-    if index.dtype == dtypes.UINT64:  # the top half must not read as negative
+def as_index(index: Expr) -> Expr:
+    """Any integer as an int64. The top half of uint64 stays too large, and never turns negative."""
+    if index.dtype == dtypes.UINT64:
         index = minimum(index, const(dtypes.INT64_MAX, index.dtype))
-    index = cast(index, INT64)
+    return cast(index, INT64)
+
+
+def checked(index: Expr, extent: Expr, wraps: bool = True) -> Expr:
+    """An index as users give it, which raises if it is out of range.
+
+    With `wraps`, a negative one counts from the end. Without, it is out of range.
+    """
+    index = as_index(index)
     if bounds.within(index, extent):
         return index
-    if below(index, ZERO) and at_most(ZERO, wrapped := total(index, extent)):
+    if wraps and below(index, ZERO) and at_most(ZERO, wrapped := total(index, extent)):
         return wrapped
-    return node(Op.CHECKED, (index, extent), INT64)
+    return node(Op.CHECKED, (index, extent), INT64, wraps)
 
 
 def broadcast(*extents: Expr) -> Expr:
@@ -160,7 +181,7 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
     if op is Op.CAST:
         return cast(args[0], expr.dtype)
     if op is Op.CHECKED:
-        return checked(*args)
+        return checked(args[0], args[1], expr.payload)
     if op is Op.BROADCAST:
         return broadcast(*args)
     if op in (Op.VAR, Op.FOLD):
@@ -334,6 +355,7 @@ def _equal(left: Expr, right: Expr) -> Expr | None:
     return _decided(left is right, differs, left, right)
 
 
+_TRUNCATED = (dtypes.INT32, INT64)  # what a float becomes in one step
 _RESULT_TYPES = {
     Op.LT: BOOL,
     Op.LE: BOOL,

@@ -24,6 +24,11 @@ class Composer:
         self._pending: list[Requirement] = []
         self.standing: list[Requirement] = []  # every statement carries these
 
+    @property
+    def wraps_ids(self) -> bool:
+        """Whether a negative index wraps even where it should raise, as it must in ONNX."""
+        return self.program.is_for_graph
+
     def apart(self) -> "Composer":
         """For statements that are added to the program later, if at all."""
         return Composer(self.program.emptied(), self._label, self._origin)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from strew import process
 from strew.ir import dtypes
 from strew.ir.dtypes import INT64, DType
 
@@ -24,7 +25,7 @@ class Op(enum.IntEnum):
     DIM = enum.auto()  # payload: (buffer, axis)
     ITEM = enum.auto()  # one element, known before a loop starts; payload: (buffer, flat position)
     LOAD = enum.auto()  # payload: the buffer; args: one coordinate per axis
-    CHECKED = enum.auto()  # args: (index, extent); wraps a negative index once, or raises
+    CHECKED = enum.auto()  # args: (index, extent); raises if outside; payload: negative ones wrap
     SUM = enum.auto()  # int64 only; args: monomials; payload: (coefficients, constant)
     PRODUCT = enum.auto()  # int64 only
     BROADCAST = enum.auto()  # the extent that several extents broadcast to
@@ -197,6 +198,7 @@ class Expr:
 Shape = tuple[Expr, ...]
 
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+_interning = process.Lock()
 
 
 def node(op: Op, args: tuple[Expr, ...], dtype: DType, payload: Hashable = None) -> Expr:
@@ -210,7 +212,8 @@ def node(op: Op, args: tuple[Expr, ...], dtype: DType, payload: Hashable = None)
     key = op, tuple(map(id, args)), dtype, identity
     found = _interned.get(key)
     if found is None:
-        found = _interned.setdefault(key, Expr(op, args, dtype, payload))
+        # A weak table looks and then stores, and another thread could come between the two.
+        found = _interning.call(_interned.setdefault, key, Expr(op, args, dtype, payload))
     return found
 
 

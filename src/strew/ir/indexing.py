@@ -85,24 +85,24 @@ def summed(domain: Shape, kept: int, value: Expr) -> Write:
     return Write(shape, const(0, value.dtype), domain, domain[:kept], value, DENSE_SUM)
 
 
-def along_axis(data: Buffer, indices: Buffer, axis: int) -> Selection:
+def along_axis(data: Buffer, indices: Buffer, axis: int, wraps: bool = True) -> Selection:
     """`data[a..., indices[j...], b...]`"""
     check_index_type(indices)
     axis = normalize_axis(axis, data.rank)
     shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
     domain, end = variables(shape), axis + indices.rank
-    index = checked(load(indices, domain[axis:end]), data.shape[axis])
+    index = checked(load(indices, domain[axis:end]), data.shape[axis], wraps)
     return Selection(shape, (*domain[:axis], index, *domain[end:]))
 
 
-def elements(data: Buffer, indices: Buffer, axis: int) -> Selection:
+def elements(data: Buffer, indices: Buffer, axis: int, wraps: bool = True) -> Selection:
     """`data[i, indices[i, j, k], k]`"""
     check_index_type(indices)
     if indices.rank != data.rank:
         raise InputError(f"indices have rank {indices.rank}, but data has rank {data.rank}")
     axis = normalize_axis(axis, data.rank)
     coords = list(variables(indices.shape))
-    coords[axis] = checked(element(indices), data.shape[axis])
+    coords[axis] = checked(element(indices), data.shape[axis], wraps)
     others = (other for other in range(data.rank) if other != axis)
     fits = Requirement(
         algebra.all_of(algebra.less_equal(indices.shape[a], data.shape[a]) for a in others),

@@ -112,7 +112,7 @@ class _Grid:
         return array[tuple(coords)]
 
     def _check(self, expr: Expr, index: Array, extent: Array) -> Array:
-        bad = ((index < -extent) | (index >= extent)) & self._active
+        bad = ((index < (-extent if expr.payload else 0)) | (index >= extent)) & self._active
         if np.any(bad):
             first = np.unravel_index(np.argmax(bad), np.shape(bad))
 

@@ -51,7 +51,5 @@ def compute(op: Op, operands: list[Any], dtype: DType) -> Array:
     arrays = [np.asarray(operand) for operand in operands]
     with np.errstate(all="ignore"):
         if op is Op.CAST:
-            # Narrowing to 16 bits goes through float32, as it does in the frameworks.
-            source = arrays[0].astype(dtypes.FLOAT32) if dtypes.is_half(dtype) else arrays[0]
-            return source.astype(dtype)
+            return arrays[0].astype(dtype)
         return np.asarray(FUNCTIONS[op](*arrays)).astype(dtype, copy=False)

@@ -42,7 +42,7 @@ def show(expr: Expr, context: int = _COMPARISON) -> str:
 
 def _spell(expr: Expr) -> tuple[str, int]:
     op, args = expr.op, expr.args
-    if op is Op.CHECKED:  # every index wraps and is checked, so that goes without saying
+    if op is Op.CHECKED:  # every index is checked, so that goes without saying
         return _spell(args[0])
     if op is Op.SUM:
         return _spell_sum(expr)

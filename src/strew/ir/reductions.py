@@ -12,6 +12,7 @@ from strew.ir.expr import Expr, Op, const
 
 _ORDERED: tuple[Kind, ...] = ("bool", "signed", "unsigned", "float")
 _WORD = 2**32
+_DOUBLED = {FLOAT32: dtypes.FLOAT64, np.dtype(np.complex64): np.dtype(np.complex128)}
 
 
 def identity_of(combine: Op, dtype: DType) -> Expr:
@@ -44,6 +45,11 @@ class Accumulator:
         """For a processor, which compares 16-bit floats only after converting them."""
         return _widened(self.combine, FLOAT32) if dtypes.is_half(self.dtype) else self
 
+    def for_long_sums(self) -> "Accumulator":
+        """A float32 sum loses digits as it outgrows its terms, and at last stops growing."""
+        is_narrow = self.combine is Op.ADD and self.dtype in _DOUBLED
+        return _widened(Op.ADD, _DOUBLED[self.dtype]) if is_narrow else self
+
 
 @dataclass(frozen=True)
 class Reduction:
@@ -53,6 +59,7 @@ class Reduction:
     kinds: tuple[Kind, ...]
     averages: bool = False
     is_dense: bool = False  # of trailing loops alone, in any fixed order
+    is_long: bool = False  # of so many values that a sum needs twice the digits
 
     def accumulators(self, dtype: DType) -> list[Accumulator]:
         """What to keep for each output element while values of `dtype` arrive."""
@@ -62,7 +69,12 @@ class Reduction:
             ops = (Op.FLOORDIV, Op.MOD) if dtype.itemsize == 8 else ()
             return [_half(op) for op in ops] or [_widened(Op.ADD, INT64)]
         rounds = dtypes.is_half(dtype) and self.combine in (Op.ADD, Op.MUL)
-        return [_widened(self.combine, FLOAT32 if rounds else dtype)]
+        accumulator = _widened(self.combine, FLOAT32 if rounds else dtype)
+        return [accumulator.for_long_sums() if self.is_long else accumulator]
+
+    def drifts(self, dtype: DType) -> bool:
+        """Whether a long group would come out better with `is_long`."""
+        return self.combine is Op.ADD and self.accumulators(dtype)[0].dtype in _DOUBLED
 
     def finish(self, totals: Sequence[Expr], count: Expr, dtype: DType) -> Expr:
         """The result, from the accumulators' totals over `count` values."""

@@ -26,7 +26,7 @@ def ranks(compose: Composer, offsets: Buffer, length: Expr) -> Buffer:
     """
     indexing.check_index_type(offsets)
     domain, size = variables(offsets.shape), total(length, ONE)
-    coords = (*domain[:-1], algebra.checked(load(offsets, domain), size))
+    coords = (*domain[:-1], algebra.checked(load(offsets, domain), size, compose.wraps_ids))
     starts = compose.write(Write((*offsets.shape[:-1], size), ZERO, domain, coords, ONE, SUM))
     found = compose.running_sum(compose.narrow(starts, offsets.rank - 1, ZERO, length))
     found.ascends = True
@@ -44,16 +44,39 @@ def ids_from_offsets(compose: Composer, offsets: Buffer, length: Expr) -> Buffer
 class Segments:
     """Sends each element of a tensor of this shape to one of `size` places along an axis.
 
-    `ids` is a vector along that axis, or has the leading axes of the shape.
+    `ids` is a vector along that axis, or has the leading axes of the shape. With `has_spare`, the
+    ids are one too high, and 0 sends a value to a spare segment, which `trimmed` cuts off.
     """
 
-    def __init__(self, compose: Composer, shape: Shape, axis: int, ids: Buffer, size: Expr) -> None:
+    def __init__(
+        self,
+        compose: Composer,
+        shape: Shape,
+        axis: int,
+        ids: Buffer,
+        size: Expr,
+        has_spare: bool = False,
+    ) -> None:
         self._compose, self.domain, self._axis = compose, variables(shape), axis
-        self._full = shape
+        self._full, self._size, self._has_spare = shape, size, has_spare
+        size, wraps = total(size, const(has_spare)), compose.wraps_ids
         index = load(ids, [self.domain[axis]] if ids.rank == 1 else self.domain[: ids.rank])
-        index = cast(index, INT64) if ids.groups else algebra.checked(index, size)
+        index = cast(index, INT64) if ids.groups else algebra.checked(index, size, wraps)
         self._coords = (*self.domain[:axis], index, *self.domain[axis + 1 :])
         self._shape = (*shape[:axis], size, *shape[axis + 1 :])
+
+    def masked(self, value: Expr) -> Expr:
+        """0 for a value in the spare segment. Its gradient is then 0, even if it is not finite."""
+        if not self._has_spare:
+            return value
+        is_kept = algebra.less(ZERO, self._coords[self._axis])
+        return algebra.where(is_kept, value, const(0, value.dtype))
+
+    def trimmed(self, result: Buffer) -> Buffer:
+        """Without the spare segment."""
+        if not self._has_spare:
+            return result
+        return self._compose.narrow(result, self._axis, ONE, self._size)
 
     def own(self, table: Buffer) -> Expr:
         """The entry for each element's segment."""
@@ -141,7 +164,7 @@ class Segments:
         if power.dtype == value.dtype:  # then the result takes its memory
             power = element(self._compose.read(Read(self._full, power)))
         share = algebra.div(power, self.own(self.reduce(power, SUM)))
-        out = self._compose.read(Read(self._full, cast(share, value.dtype)))
+        out = self._compose.read(Read(self._full, self.masked(cast(share, value.dtype))))
 
         def slope(gradient: Buffer) -> Expr:
             own, share = _widened(element(gradient)), _widened(element(out))

@@ -1,4 +1,7 @@
-"""Floats as unsigned words in the same order, so that an integer maximum finds the extreme one."""
+"""Work on the bits of a float32.
+
+As unsigned words in the same order, floats let an integer maximum find the extreme one.
+"""
 
 from strew.ir import algebra, dtypes
 from strew.ir.dtypes import FLOAT32, UINT32, DType
@@ -22,6 +25,24 @@ def encoded(value: Expr, extreme: Op, joins_zeros: bool) -> Expr:
 def decoded(word: Expr, extreme: Op, joins_zeros: bool) -> Expr:
     bits = _flipped(word, algebra.less_equal(_SIGN, word), joins_zeros)
     return _upward(algebra.apply(Op.FLOAT, bits), extreme)
+
+
+def rounded_to_odd(value: Expr) -> Expr:
+    """A float64 as a float32 that rounds to 16 bits just as the float64 would.
+
+    Rounding to nearest twice can land on a tie that was not one. So this rounds toward zero, and
+    sets the last bit if anything was lost.
+    """
+    nearest = algebra.cast(value, FLOAT32)
+    size, exact = (algebra.apply(Op.ABS, v) for v in (algebra.cast(nearest, value.dtype), value))
+    bits, one = algebra.apply(Op.BITS, nearest), const(1, UINT32)
+    step = algebra.sub(one, algebra.mod(bits, const(2, UINT32)))  # to the odd neighbour
+    bits = algebra.where(
+        algebra.less(size, exact),
+        algebra.add(bits, step),
+        algebra.where(algebra.less(exact, size), algebra.sub(bits, step), bits),
+    )
+    return algebra.apply(Op.FLOAT, bits)
 
 
 def _upward(value: Expr, extreme: Op) -> Expr:

@@ -6,11 +6,12 @@ from typing import Any
 
 import onnx_ir
 
+from strew import process
 from strew.backends.cpu import threads as thread_pool
 from strew.errors import InputError
 from strew.frontends.onnx.loading import ModelSource, load_model
 from strew.rewriting.importing import as_onnx
-from strew.runtime import forking, interface, plan
+from strew.runtime import interface, plan
 from strew.runtime.interface import NodeArg
 
 # A parsed model is full of reference cycles. Above this size it is worth collecting at once.
@@ -26,14 +27,12 @@ class Session:
 
     def __init__(self, model: ModelSource | onnx_ir.Model, threads: int | None = None) -> None:
         self.threads = thread_pool.checked_count(threads)
-        with forking.gate:
-            weight_bytes = self._load(
-                model if isinstance(model, onnx_ir.Model) else load_model(as_onnx(model))
-            )
+        weight_bytes = process.unforked(self._load, model)
         if weight_bytes > _LARGE_MODEL_BYTES:
             gc.collect()
 
-    def _load(self, model: onnx_ir.Model) -> int:
+    def _load(self, source: ModelSource | onnx_ir.Model) -> int:
+        model = source if isinstance(source, onnx_ir.Model) else load_model(as_onnx(source))
         reader = plan.read(model)
         self.inputs = interface.inputs_of(model)
         self._outputs = [NodeArg.of(value) for value in model.graph.outputs]
@@ -53,8 +52,8 @@ class Session:
                 known = ", ".join(map(repr, self._positions))
                 raise InputError(f"the model has no output {name!r}; it has {known}")
         accepted = interface.accept_all(self.inputs, input_feed)
-        with forking.gate:
-            results = self._plan.run({self._values[name]: a for name, a in accepted.items()})
+        given = {self._values[name]: array for name, array in accepted.items()}
+        results = process.unforked(self._plan.run, given)
         return (
             [results[self._positions[name]] for name in output_names] if output_names else results
         )

@@ -10,25 +10,24 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from strew.arrays import plans
-from strew.backends.cpu.memory import Memory
 from strew.torch.cutting import fused
-from strew.torch.mutation import mutations, origin, write_in_place
-from strew.torch.nodes import name_of, value_of
+from strew.torch.mutation import mutations, write_in_place
+from strew.torch.nodes import memory_of, name_of, value_of
+
+_GATHERS = ("index.Tensor", "index_select.default", "gather.default", "clone.default")
 
 
 def backend(module: GraphModule, example_inputs: list[Any], **_: Any) -> Callable[..., Any]:
     """`mode=` and `options=` are Inductor's, and change nothing here."""
 
     def for_inference(graph: GraphModule, _: Any) -> Any:
-        return _boxed(fused(write_in_place(_without_copies(graph)), plans.memory))
+        return _boxed(fused(write_in_place(_without_copies(graph)), recycles=True))
 
     compiler = aot_autograd(
         inference_compiler=for_inference,
         # Training is short of memory, so what a region frees must be there for PyTorch.
-        fw_compiler=lambda graph, _: _boxed(fused(graph, Memory(recycles=False))),
+        fw_compiler=lambda graph, _: _boxed(fused(graph, recycles=False)),
         partition_fn=_partition,
-        decompositions={torch.ops.aten.index_select.default: _as_subscript},
     )
     return compiler(module, example_inputs)
 
@@ -41,22 +40,12 @@ def _boxed(module: GraphModule) -> Callable[[list[Any]], Any]:
     return run
 
 
-def _as_subscript(self: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
-    """The form that PyTorch's partitioner knows to be fusible."""
-    if not self.dim() or index.dim() != 1:
-        return NotImplemented
-    return torch.ops.aten.index(self, [*[None] * (dim % self.dim()), index]).contiguous()
-
-
 def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Rows that are gathered for each edge are gathered again in the backward graph, not kept."""
-    changing = mutations(joint)
+    changing = set(map(memory_of, mutations(joint)))
     for node in _without_copies(joint).graph.nodes:
-        if (
-            name_of(node) in ("index.Tensor", "gather.default", "clone.default")
-            and "recompute" not in node.meta
-        ):
-            if any(origin(source) in changing for source in node.all_input_nodes):
+        if name_of(node) in _GATHERS and "recompute" not in node.meta:
+            if any(memory_of(source) in changing for source in node.all_input_nodes):
                 node.meta.update(recompute=CheckpointPolicy.MUST_SAVE, ac_graph_id=0)
             elif _size(node) > _size(node.args[0]):
                 node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
@@ -72,9 +61,10 @@ def _size(node: Node) -> float:
 
 def _without_copies(module: GraphModule) -> GraphModule:
     """Only inputs are ever mutated, so another copy matters only if the caller gets it."""
+    given = {memory_of(node) for node in module.graph.nodes if node.op != "call_function"}
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
         (source,) = node.all_input_nodes
-        is_own = origin(source).op == "call_function"
+        is_own = memory_of(source) not in given
         if (
             is_own
             and not node.kwargs

@@ -8,18 +8,19 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
-from strew.backends.cpu.memory import Memory
 from strew.frontends.aten import dense
+from strew.torch.mutation import writes_in_place
 from strew.torch.nodes import Role, device_of, is_own, memory_order, name_of, role_of, value_of
 from strew.torch.regions import Region, is_arithmetic, makes_sizes
 
 
-def fused(module: GraphModule, memory: Memory) -> GraphModule:
+def fused(module: GraphModule, recycles: bool) -> GraphModule:
     """An aten graph with each region of indexing as one call.
 
-    It takes a list of its inputs and empties it, so that each is freed after its last use.
+    It takes a list of its inputs and empties it, so that each is freed after its last use. With
+    `recycles`, the memory of a large result is kept for the next one.
     """
-    graph = _Cutter(module.graph, memory).graph
+    graph = _Cutter(module.graph, recycles).graph
     graph.eliminate_dead_code(
         lambda node: node.op != "call_function" or not node.meta.get("is_pure")
     )
@@ -30,8 +31,8 @@ def fused(module: GraphModule, memory: Memory) -> GraphModule:
 class _Cutter:
     """Puts off all that could be fused until something else needs it, and then runs it at once."""
 
-    def __init__(self, source: Graph, memory: Memory) -> None:
-        self.graph, self._memory = Graph(), memory
+    def __init__(self, source: Graph, recycles: bool) -> None:
+        self.graph, self._recycles = Graph(), recycles
         device = device_of(source)
         self._roles = {node: role_of(node, device) for node in source.nodes}
         self._done: dict[Node, Node] = {}
@@ -40,10 +41,27 @@ class _Cutter:
             if not self._can_size(node):
                 self._roles[node] = Role.FOREIGN
             self._note_sizes(node)
+        put_off: list[Node] = []
         for node in source.nodes:
-            if self._roles[node] is Role.FOREIGN and not self._is_measure(node):
-                self._compute(node.all_input_nodes)
-                self._copy(node)
+            if self._roles[node] is not Role.FOREIGN or self._is_measure(node):
+                put_off.append(node)
+                continue
+            due = self._still_needed(put_off) if writes_in_place(node) else []
+            self._compute([*due, *node.all_input_nodes])
+            self._copy(node)
+
+    def _still_needed(self, put_off: list[Node]) -> list[Node]:
+        """Empties the list. Nothing is put off past a write, which may change what it reads."""
+        waiting, counted = set(put_off), {node for node, _ in self._sizes.values()}
+        work = [node for node in put_off if self._roles[node] is not Role.FREE]
+        put_off.clear()
+        return [
+            node
+            for node in work
+            if not is_own(node) and not self._is_measure(node)
+            if self._escapes(node, waiting)
+            or (node in counted and self._roles[node] is Role.INDEXING)
+        ]
 
     def _can_size(self, node: Node) -> bool:
         """Whether a region can work out its shape. PyTorch can name a size that nothing defines."""
@@ -157,7 +175,7 @@ class _Cutter:
             if self._roles[node] is not Role.FREE and not is_own(node)
             if self._escapes(node, inside)
         ]
-        region = Region(nodes, inputs, unseen, outputs, self._memory)
+        region = Region(nodes, inputs, unseen, outputs, self._recycles)
         values = [self._done[node] for node in (*region.tensors, *region.numbers)]
         results = self._pure(region, *values, *sizes)
         for position, node in enumerate(outputs):

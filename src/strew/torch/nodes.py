@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from strew.frontends.aten import dense
 from strew.frontends.aten.operators import INDEXING
 from strew.ir import movement
+from strew.torch.refusals import is_refused
 
 _ARITHMETIC_TYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
@@ -42,6 +44,15 @@ def value_of(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
+def memory_of(node: Node) -> object:
+    """The same for all tensors that share memory. Traced values share it as real ones do."""
+    value = value_of(node)
+    if isinstance(value, list | tuple) and value:  # pieces of one tensor, as from `split`
+        value = value[0]
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return StorageWeakRef(value.untyped_storage()) if is_dense else node
+
+
 def device_of(graph: Graph) -> torch.device:
     """The one whose nodes are fused: a GPU if there is one."""
     values = (value_of(node) for node in graph.nodes)
@@ -52,6 +63,11 @@ def device_of(graph: Graph) -> torch.device:
 
 
 def role_of(node: Node, device: torch.device) -> Role:
+    role, name = _role_by_operator(node, device), name_of(node)
+    return Role.FOREIGN if role is not Role.FOREIGN and name and is_refused(node, name) else role
+
+
+def _role_by_operator(node: Node, device: torch.device) -> Role:
     name = name_of(node)
     if node.op != "call_function":
         return Role.FOREIGN
@@ -89,9 +105,11 @@ def _is_plain(node: Node, name: str) -> bool:
     if name == "pow.Tensor_Scalar" and node.args[1] not in (1, 2):
         return False
     tensors = [value_of(n) for n in node.all_input_nodes if isinstance(value_of(n), torch.Tensor)]
-    if name == "_to_copy.default":  # C leaves a float's conversion to a narrow integer open
-        return value_of(node).is_floating_point() or not tensors[0].is_floating_point()
-    if value_of(node).is_floating_point() or name in ("cat.default", "clone.default"):
+    if value_of(node).is_floating_point() or name in (
+        "_to_copy.default",
+        "cat.default",
+        "clone.default",
+    ):
         return True
     # Integers and masks meet only their own type, so no number can overflow or be rounded.
     numbers = [n for n in (*node.args, *node.kwargs.values()) if not isinstance(n, Node)]

@@ -10,7 +10,6 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from strew.arrays import calls, operands
-from strew.backends.cpu.memory import Memory
 from strew.frontends.aten import dense
 from strew.frontends.aten.operators import INDEXING, lower_array_function
 from strew.ir import algebra, movement
@@ -28,7 +27,7 @@ class Region:
         inputs: Sequence[Node],
         sizes: Sequence[Any],
         outputs: Sequence[Node],
-        memory: Memory,
+        recycles: bool,
     ) -> None:
         self.tensors = [node for node in inputs if isinstance(value_of(node), torch.Tensor)]
         self.numbers = [node for node in inputs if node not in self.tensors]
@@ -40,7 +39,7 @@ class Region:
             for position, order in enumerate(self.orders)
             if order != sorted(order)
         ]
-        self._lowering = _Lowering(self, memory)
+        self._lowering = _Lowering(self, recycles)
         self.__name__ = "strew_region"
 
     def __call__(self, *values: Any) -> list[torch.Tensor]:
@@ -57,8 +56,8 @@ class Region:
 class _Lowering:
     __name__ = "torch.compile"
 
-    def __init__(self, region: Region, memory: Memory) -> None:
-        self._region, self.memory = region, memory
+    def __init__(self, region: Region, recycles: bool) -> None:
+        self._region, self.recycles = region, recycles
 
     def __call__(self, compose: Composer, /, *numbers: Expr, **buffers: Buffer) -> list[Buffer]:
         region, extents = self._region, _Extents()

@@ -102,6 +102,13 @@ class Arithmetic:
             return self.cast(self._widen(value, source), FLOAT32, target)
         if dtypes.is_half(target):
             return self._narrow(self.cast(value, source, FLOAT32), target)
+        if dtypes.kind(source) == dtypes.kind(target) == "complex":
+            parts = Arithmetic(self._code, 2 * self._lanes)
+            old, new = _part_of(source), _part_of(target)
+            value = self._code(f"bitcast {self.type(source)} {value} to {parts.type(old)}")
+            value = parts.cast(value, old, new)
+            return self._code(f"bitcast {parts.type(new)} {value} to {self.type(target)}")
+        assert dtypes.kind(source) != "complex", "front ends refuse to drop an imaginary part"
         from_float = dtypes.kind(source) == "float"
         signed = dtypes.kind(source) == "signed"
         if target == BOOL:

@@ -109,10 +109,10 @@ class Variable:
     """A value that changes. LLVM moves it into registers."""
 
     def __init__(self, code: Assembler, name: str, type_: str) -> None:
-        self._code, self._name, self._type = code, name, type_
+        self._code, self.address, self._type = code, name, type_
 
     def get(self) -> str:
-        return self._code(f"load {self._type}, ptr {self._name}")
+        return self._code(f"load {self._type}, ptr {self.address}")
 
     def set(self, value: Operand) -> None:
-        self._code.do(f"store {self._type} {value}, ptr {self._name}")
+        self._code.do(f"store {self._type} {value}, ptr {self.address}")

@@ -1,8 +1,11 @@
 """The generated code that hands a kernel's tasks to threads, and the words that those share."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from strew.backends.cpu import jit
 from strew.backends.cpu.assembler import Assembler, Operand
@@ -15,8 +18,14 @@ FIRST_WORKER, WORKER_WORDS = 48, 16
 LOCK, _ASLEEP, _NEXT_TASK, _LAST_TASK = 0, 1, 8, 9  # of each thread. The caller is the last.
 # Words of a job. The kernel's integers follow.
 _STATE, _KERNEL, _TASKS, INTEGERS = range(4)
-_FAULTED = 1
+_FAULTED, _NO_MEMORY = 1, 2
 _METH_FASTCALL = 0x80
+# An object's header ends in its type. In NumPy's ABI, an array's data pointer comes next.
+_DATA_OFFSET = object.__basicsize__
+_TYPE_OFFSET = _DATA_OFFSET - 8
+_DATA_METHOD = "data_ptr"  # of a tensor
+# The floating-point mode that rounds to nearest and keeps subnormal numbers, in MXCSR or FPCR.
+_X86_MODE, _ARM_MODE = 0x1F80, 0
 # Pauses that an idle worker spends looking for the next kernel: some tens of microseconds.
 _SPINS = 4000
 
@@ -43,7 +52,10 @@ _new_function = python_function(
 
 
 def launcher(start_workers: Callable[[], None]) -> Callable[..., int]:
-    """`launch(words, kernel, *arrays)`, built in: a call through ctypes outlasts a small kernel."""
+    """`launch(words, kernel, *arrays)`, built in: a call through ctypes outlasts a small kernel.
+
+    An array is NumPy's, or a tensor. It gives 0, 1 for a fault, or 2 for a tensor with no memory.
+    """
     launch: Callable[..., int] = _new_function(_definition(), start_workers, None)
     return launch
 
@@ -148,6 +160,26 @@ def _run_task(code: Assembler, job: str, arrays: str, task: str) -> str:
     return code(f"icmp ne i32 {fault}, 0")
 
 
+@contextlib.contextmanager
+def _standard_rounding(code: Assembler) -> Iterator[None]:
+    """Each thread has a mode of its own, and any library may set it to flush subnormal numbers."""
+    if jit.is_x86():
+        saved, standard = code.variable("i32", 0), code.variable("i32", _X86_MODE)
+        code.call("void", "llvm.x86.sse.stmxcsr", ("ptr", saved.address))
+        mode = code(f"and i32 {saved.get()}, -64")  # the low bits only record exceptions
+        differs = code(f"icmp ne i32 {mode}, {_X86_MODE}")
+        setter, values = "llvm.x86.sse.ldmxcsr", [("ptr", v.address) for v in (standard, saved)]
+    else:
+        mode = code.call("i64", "llvm.aarch64.get.fpcr")
+        differs = code(f"icmp ne i64 {mode}, {_ARM_MODE}")
+        setter, values = "llvm.aarch64.set.fpcr", [("i64", str(_ARM_MODE)), ("i64", mode)]
+    with code.when(differs):
+        code.call("void", setter, values[0])
+    yield
+    with code.when(differs):
+        code.call("void", setter, values[1])
+
+
 def _entry_text() -> str:
     """Python's way in. Starts the workers if they are needed, and releases the interpreter."""
     code = Assembler("ptr @enter(ptr %start_workers, ptr %arguments, i64 %count)")
@@ -155,17 +187,40 @@ def _entry_text() -> str:
     def python(result: str, name: str, *args: str) -> str:
         return code(f"call {result} {_python_address(name)}({', '.join(args)})")
 
-    packed, arrays = code("load ptr, ptr %arguments"), code.address("ptr", "%arguments", 2)
+    def constant(value: object) -> str:
+        return f"ptr inttoptr (i64 {id(value)} to ptr)"
+
+    def fail_on_null(result: str) -> None:
+        with code.when(code(f"icmp eq ptr {result}, null")):
+            code.leave("ret ptr null")
+
+    packed, arrays = code("load ptr, ptr %arguments"), code("alloca ptr, i64 %count")
+    with code.count(0, code("sub i64 %count, 2")) as k:
+        argument = code.address("ptr", code.address("ptr", "%arguments", 2), k)
+        array = code(f"load ptr, ptr {argument}")
+        kind = code(f"load ptr, ptr {code.address('i8', array, _TYPE_OFFSET)}")
+        is_numpy = python("i32", "PyType_IsSubtype", f"ptr {kind}", constant(np.ndarray))
+        data = code.variable(
+            "ptr", code(f"load ptr, ptr {code.address('i8', array, _DATA_OFFSET)}")
+        )
+        with code.when(code(f"icmp eq i32 {is_numpy}, 0")):
+            call = constant(_DATA_METHOD), f"ptr {argument}", "i64 1", "ptr null"
+            fail_on_null(address := python("ptr", "PyObject_VectorcallMethod", *call))
+            data.set(python("ptr", "PyLong_AsVoidPtr", f"ptr {address}"))
+            code.do(f"call void {_python_address('Py_DecRef')}(ptr {address})")
+            with code.when(code(f"icmp eq ptr {data.get()}, null")):
+                code.leave(f"ret ptr {python('ptr', 'PyLong_FromLongLong', f'i64 {_NO_MEMORY}')}")
+        code.do(f"store ptr {data.get()}, ptr {code.address('ptr', arrays, k)}")
     job = python("ptr", "PyBytes_AsString", f"ptr {packed}")
     state = _State(code, _job_word(code, job, _STATE, "ptr"))
     is_shared = state.test("sgt", _job_word(code, job, _TASKS), 1)
     with code.when(is_shared), code.when(state.test("slt", state.get(WORKERS))):
         result = python("ptr", "PyObject_CallNoArgs", "ptr %start_workers")
-        with code.when(code(f"icmp eq ptr {result}, null")):
-            code.leave("ret ptr null")
+        fail_on_null(result)
         code.do(f"call void {_python_address('Py_DecRef')}(ptr {result})")
     thread = python("ptr", "PyEval_SaveThread")
-    status = code(f"call i64 @launch(ptr {job}, ptr {arrays})")
+    with _standard_rounding(code):
+        status = code(f"call i64 @launch(ptr {job}, ptr {arrays})")
     code.do(f"call void {_python_address('PyEval_RestoreThread')}(ptr {thread})")
     code.do(f"ret ptr {python('ptr', 'PyLong_FromLongLong', f'i64 {status}')}")
     return code.text()
@@ -220,7 +275,7 @@ def _member_text() -> str:
     state = _State(code, "%state")
     ask = code(f"inttoptr i64 {state.get(MEMBER_NUMBER)} to ptr")
     number = code(f"zext i32 {code(f'call i32 {ask}()')} to i64")
-    with code.when(state.test("sle", number, state.get(WORKERS))):
+    with code.when(state.test("sle", number, state.get(WORKERS))), _standard_rounding(code):
         state.drain(number)
     code.do("ret void")
     return code.text()
@@ -231,7 +286,7 @@ def _worker_text() -> str:
     state = _State(code, "%state")
     number = state.update("add", _NUMBERED, 1)
     lock, asleep = state.worker(number)
-    with code.repeat():
+    with _standard_rounding(code), code.repeat():
         state.drain(number)
         again = code.label()
         with code.count(0, _SPINS):

@@ -163,7 +163,7 @@ class Emitter:
                 args.append(compute.binary("mul", INT64, args.pop(), args.pop()))
             return args[0]
         if op is Op.CHECKED:
-            return self._checked(lanes, *args)
+            return self._checked(lanes, expr.payload, *args)
         if op is Op.CAST:
             return compute.cast(args[0], expr.args[0].dtype, expr.dtype)
         if op is Op.WHERE:
@@ -180,7 +180,7 @@ class Emitter:
         steps = ", ".join(f"i64 {step}" for step in range(count))
         return self._code(f"add <{count} x i64> {first}, <{steps}>")
 
-    def _checked(self, lanes: Shape, index: str, extent: str) -> str:
+    def _checked(self, lanes: Shape, wraps: bool, index: str, extent: str) -> str:
         code, compute, width = self._code, self._math(lanes), self._width(lanes)
 
         def any_outside(value: str) -> str:
@@ -190,6 +190,9 @@ class Emitter:
                 outside = code(f"icmp ne i{width} {mask}, 0")
             return code.call("i1", "llvm.expect.i1", ("i1", outside), ("i1", 0))
 
+        if not wraps:
+            code.exit_if(any_outside(index), FAULT)
+            return index
         result = code.variable(compute.type(INT64), index)
         with code.when(any_outside(index)):
             is_negative = compute.binary("icmp slt", INT64, index, 0)

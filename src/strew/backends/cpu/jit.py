@@ -1,23 +1,29 @@
 """Turns LLVM text into machine code for this processor, and fixes how kernels are called.
 
 A kernel is `i32 kernel(ptr arrays, ptr integers, i64 task, i64 tasks)`. It does piece `task` of
-`tasks`, and returns nonzero to report a fault. `arrays` points to NumPy's array objects, read in
-place: asking Python for an array's address would cost more than a small kernel does.
+`tasks`, and returns nonzero to report a fault. `arrays` holds the address of each array's elements.
 """
 
+import atexit
 import functools
 import itertools
-import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import llvmlite.binding as llvm
 
+from strew import process
 from strew.backends.cpu.assembler import Assembler
 
-# In NumPy's ABI, an array's data pointer follows the object's header.
-_DATA_OFFSET = object.__basicsize__
+# A linker keeps some kilobytes for each library until it goes itself, so it serves only so many.
+_LIBRARIES_PER_LINKER = 64
 
-_lock = threading.Lock()
+_lock = process.Lock()
+atexit.register(_lock.call, lambda: None)  # waits for a compilation that Ctrl-C left running
 _serials = itertools.count()
+# Libraries to unload before the next compilation, each with its linker, which must outlive it.
+_dropped: list[tuple[llvm.ResourceTracker, llvm.LLJIT]] = []
 
 
 class Compiled:
@@ -26,20 +32,34 @@ class Compiled:
     count = 0  # of all compilations so far
 
     def __init__(self, text: str, name: str = "kernel") -> None:
-        with _lock:
-            machine, engine = _engine()
-            module = llvm.parse_assembly(text)
+        _in_llvm(self._compile, text, name)
+
+    def _compile(self, text: str, name: str) -> None:
+        while _dropped:
+            library, linker = _dropped.pop()
+            library.close()
+        machine, serial = _machine(), next(_serials)
+        linker = _linker(serial // _LIBRARIES_PER_LINKER)
+        # A context keeps every constant that it has seen.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()
-            _optimize(module, machine)
+            tuning = llvm.create_pipeline_tuning_options(2)
+            _passes().run(module, llvm.create_pass_builder(machine, tuning))
             builder = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))
-            builder.add_current_process().export_symbol(name)
-            self._library = builder.link(engine, f"strew{next(_serials)}")
-            self.address: int = self._library[name]
-            Compiled.count += 1
+        library = builder.add_current_process().export_symbol(name).link(linker, f"strew{serial}")
+        weakref.finalize(self, _dropped.append, (library, linker)).atexit = False
+        self.address: int = library[name]
+        Compiled.count += 1
 
 
-def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+def _in_llvm[T](function: Callable[..., T], *args: Any) -> T:
+    """Ctrl-C inside llvmlite can leave its lock held, or make it free an object twice."""
+    return process.uninterrupted(lambda: _lock.call(function, *args))
+
+
+@functools.cache  # llvmlite never frees a pass manager
+def _passes() -> llvm.ModulePassManager:
     # Kernels arrive vectorized and tiled, so a few scalar clean-ups are all that they need.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -48,26 +68,30 @@ def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     passes.add_loop_rotate_pass()
     passes.add_new_gvn_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return passes
 
 
 @functools.cache
-def _engine() -> tuple[llvm.TargetMachine, llvm.LLJIT]:
+def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
+    return llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(),
         features=llvm.get_host_cpu_features().flatten(),
         opt=2,
         reloc="pic",
         codemodel="small",
     )
-    return machine, llvm.create_lljit_compiler(use_jit_link=True)
+
+
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> llvm.LLJIT:
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache
 def has_feature(name: str) -> bool:
-    return bool(llvm.get_host_cpu_features().get(name, False))
+    return bool(_in_llvm(llvm.get_host_cpu_features).get(name, False))
 
 
 def is_x86() -> bool:
@@ -81,8 +105,7 @@ def begin_kernel(arrays: int, integers: int) -> tuple[Assembler, list[str], list
     def word(type_: str, base: str, offset: int) -> str:
         return code(f"load {type_}, ptr {code.address('i8', base, offset)}, align 1")
 
-    objects = [word("ptr", "%arrays", 8 * k) for k in range(arrays)]
-    pointers = [word("ptr", array, _DATA_OFFSET) for array in objects]
+    pointers = [word("ptr", "%arrays", 8 * k) for k in range(arrays)]
     return code, pointers, [word("i64", "%integers", 8 * k) for k in range(integers)]
 
 

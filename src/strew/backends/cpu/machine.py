@@ -1,5 +1,6 @@
 """The processor, with its threads and its memory."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,9 +17,8 @@ from strew.backends.shared.machine import Machine, Sorter
 from strew.backends.shared.nests import Nest
 from strew.ir.dtypes import Array, DType
 
-# A hub has too large a share of the updates for threads to balance.
-_MIN_HUB = 4096
-_HUB_SHARE = 1 / 8
+# A longer group is reduced in pieces. Threads can share those, and a sum keeps its digits.
+_MAX_GROUP = 2048
 
 
 @dataclass(unsafe_hash=True)
@@ -26,6 +26,7 @@ class Cpu(Machine):
     pool: Pool
     memory: Memory = field(default_factory=Memory)
     piece = 512
+    doubles_long_sums = True
     long_group = 48
 
     def kernel(self, nest: Nest) -> Runner:
@@ -38,10 +39,16 @@ class Cpu(Machine):
         return sorting.Sorter(count, groups, dtype, self.pool, self.memory)
 
     def piece_levels(self, count: int, groups: int, dtype: DType) -> Callable[[Array], int] | None:
-        if count <= _MIN_HUB:
-            return None
-        has_hub = sorting.hub_test(groups, max(_MIN_HUB, int(count * _HUB_SHARE)), dtype, self.pool)
-        return lambda offsets: has_hub(*[offsets] * 4)
+        lengths = (_MAX_GROUP * self.piece**level for level in itertools.count())
+        tests = [
+            sorting.hub_test(groups, length, dtype, self.pool)
+            for length in itertools.takewhile(lambda length: length < count, lengths)
+        ]
+
+        def levels(offsets: Array) -> int:
+            return next((k for k, test in enumerate(tests) if not test(*[offsets] * 4)), len(tests))
+
+        return levels if tests else None
 
     def piece_keys(self, offsets: Array, count: int, size: int) -> Array:
         lasts = np.arange(size - 1, count, size, dtype=offsets.dtype)

@@ -1,17 +1,24 @@
 """Picks a schedule for each scatter on each run.
 
-The choice depends on sizes alone and never on the thread count, so neither do the bits.
+The choice depends on the sizes and the ids, and never on the thread count, so neither do the bits.
 """
 
 import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from strew.backends.cpu import chunked
+from strew.backends.cpu.long_groups import LongGroupTest
 from strew.backends.shared import direct
 from strew.backends.shared.actions import Action
 from strew.backends.shared.compacted import Compacted
 from strew.backends.shared.scatters import MAX_ROWS_PER_UPDATE, Load, ScatterRunner
-from strew.ir.expr import Op
+from strew.ir.expr import Expr, Op
 from strew.ir.host import Env
+from strew.ir.rows import Rows
 
 # Below so many steps, each of an update or a cache line, one plain loop beats any preparation.
 TINY = 16384
@@ -26,33 +33,69 @@ _MAX_CHUNKS = 32
 _UPDATES_PER_LARGE_COPY = 4
 _MAX_LARGE_CHUNKS = 4
 _SCRATCH_BYTES_PER_UPDATE = 16  # beyond the size of the result
+# A float32 sum of up to so many values is taken as it comes.
+_SHORT_SUM = 2048
+# A result this small stays in the nearest cache as float64, which costs less than a sample.
+_CACHED_ELEMENTS = 2048
+_WIDEST = (np.dtype(np.float64), np.dtype(np.complex128))
+
+Bind = Callable[[Env], list[Action]]
 
 
 class CpuScatter(ScatterRunner):
     def _schedule(self, load: Load, sizes: Env) -> list[Action]:
-        updates, rows, width, size, is_whole, counting = load
+        bind, scatter = self._pick(load), self._scatter
+        if bind is None:  # its sort shows how long each group is
+            return self._grouped_by(load.counting).bind(sizes)
+        is_short = self._is_injective or load.updates <= _SHORT_SUM or not load.width
+        if is_short or not scatter.reduce.drifts(scatter.out.dtype):
+            return bind(sizes)
+        is_cached = load.size <= min(_CACHED_ELEMENTS, load.updates * load.width // 4)
+        if is_cached or load.updates > load.rows * _SHORT_SUM:
+            return self._long._schedule(load, sizes)
+        # The arms are bound later, and must not keep this run's arrays alive until then.
+        sizes = {symbol: n for symbol, n in sizes.items() if isinstance(symbol, Expr)}
+        return [
+            self._test.choice(sizes, lambda: self._long._schedule(load, sizes), lambda: bind(sizes))
+        ]
+
+    @functools.cached_property
+    def _long(self) -> "CpuScatter":
+        """The same scatter, summed in float64."""
+        scatter = replace(self._scatter, reduce=replace(self._scatter.reduce, is_long=True))
+        spare = frozenset([self._donor] if self._donor else [])
+        return CpuScatter(Rows.of(scatter), self._epilogue, spare, self._ids, self._machine)
+
+    @functools.cached_property
+    def _test(self) -> LongGroupTest:
+        return LongGroupTest(self._rows, self._machine)
+
+    def _pick(self, load: Load) -> Bind | None:
+        """None for the schedule that sorts."""
+        updates, rows, width, size, is_whole, _ = load
         points, scatter = updates * width, self._scatter
 
-        def in_chunks(count: int) -> list[Action]:
-            if scatter.reduce.combine:
-                return self._made(chunked.Private, load, self._epilogue).bind(sizes, count)
-            return self._made(chunked.LastWriter, load, self._epilogue).bind(sizes, count)
+        def in_chunks(count: int) -> Bind:
+            kind = chunked.Private if scatter.reduce.combine else chunked.LastWriter
+            return lambda sizes: self._made(kind, load, self._epilogue).bind(sizes, count)
 
-        def directly() -> list[Action]:
-            is_plain = self._is_single_step
-            return self._finished(self._in_place.bind(sizes), sizes) if is_plain else in_chunks(1)
+        def in_place(sizes: Env) -> list[Action]:
+            return self._finished(self._in_place.bind(sizes), sizes)
 
+        def compacted(sizes: Env) -> list[Action]:
+            schedule = self._made(Compacted, load, self._donor, chunked.Private)
+            return self._finished(schedule.bind(sizes), sizes)
+
+        directly = in_place if self._is_single_step else in_chunks(1)
         if not self._is_single_step and size > TINY + points * MAX_ROWS_PER_UPDATE:
-            return self._finished(
-                self._made(Compacted, load, self._donor, chunked.Private).bind(sizes), sizes
-            )
+            return compacted
         row_bytes = width * scatter.out.dtype.itemsize
         steps = updates * -(-row_bytes // _LINE_BYTES) if self._has_rows else points
         is_part_line = width > 1 and row_bytes < _LINE_BYTES
         if is_part_line or not self._is_single_step or scatter.value.op is not Op.LOAD:
             steps *= 2
         if self._is_injective or steps < TINY or not size:
-            return directly()
+            return directly
         repeats = points // size
         # Where few updates win, finding them pays even if their rows lie across the memory.
         has_rows = self._has_rows or (repeats > 1 and scatter.reduce.combine is None)
@@ -68,7 +111,10 @@ class CpuScatter(ScatterRunner):
                 return in_chunks(max(chunks, 1))
             large = 0
         else:
-            chunks = min(_MAX_CHUNKS, steps // TINY, repeats // _UPDATES_PER_COPY)
+            most = _MAX_CHUNKS
+            if scatter.out.dtype in _WIDEST and scatter.reduce.combine is Op.ADD:
+                most = max(most, math.isqrt(repeats))  # shorter runs drift less
+            chunks = min(most, steps // TINY, repeats // _UPDATES_PER_COPY)
             if chunks > 1 and size * scatter.out.dtype.itemsize <= _MAX_COPY_BYTES:
                 return in_chunks(chunks)
             large = min(large, self._affordable_copies(updates, rows, size))
@@ -79,10 +125,10 @@ class CpuScatter(ScatterRunner):
         )
         pays_alone |= not self._is_single_step and not self._affordable_copies(updates, rows, size)
         if is_dense and (pays_alone or (is_shared and (is_wide or not self._rows.groups))):
-            return self._grouped_by(counting).bind(sizes)
+            return None
         if can_chunk:
             return in_chunks(large)
-        return directly()
+        return directly
 
     def _affordable_copies(self, updates: int, rows: int, size: int) -> int:
         scatter = self._scatter

@@ -14,7 +14,6 @@ import functools
 import numbers
 import os
 import struct
-import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -28,6 +27,7 @@ MAX_THREADS = 1024
 
 
 _chosen: int | None = None
+_starting = process.Lock()
 
 
 def set_default_count(threads: int | None) -> None:
@@ -65,7 +65,6 @@ class Pool:
         self._state = np.zeros(dispatch.FIRST_WORKER + dispatch.WORKER_WORDS * threads, np.int64)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))  # workers read it to the very end
         self._address = self._state.ctypes.data
-        self._lock = threading.Lock()
         self.reset()
         if openmp is not None:
             calls = (
@@ -91,7 +90,7 @@ class Pool:
 
     @functools.cached_property
     def _launch(self) -> Job:
-        return dispatch.launcher(self._start_workers)
+        return dispatch.launcher(functools.partial(_starting.call, self._start_workers))
 
     def rest(self) -> None:
         """Tell idle workers to sleep now: other threads are about to need the processors."""
@@ -105,19 +104,18 @@ class Pool:
         start = dispatch.python_function(
             "PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
         )
-        with self._lock:
-            if self._state[dispatch.WORKERS] >= 0:
-                return
-            for worker in range(self.threads - 1):
-                lock = allocate_lock()
-                acquire(lock, 1)
-                self._state[
-                    dispatch.FIRST_WORKER + dispatch.WORKER_WORDS * worker + dispatch.LOCK
-                ] = lock
-            self._state[dispatch.WORKERS] = self.threads - 1
-            for _ in range(self.threads - 1):
-                # Where the system has no more threads to give, the others do the work.
-                start(dispatch.worker(), self._address)
+        if self._state[dispatch.WORKERS] >= 0:
+            return
+        for worker in range(self.threads - 1):
+            lock = allocate_lock()
+            acquire(lock, 1)
+            self._state[dispatch.FIRST_WORKER + dispatch.WORKER_WORDS * worker + dispatch.LOCK] = (
+                lock
+            )
+        self._state[dispatch.WORKERS] = self.threads - 1
+        for _ in range(self.threads - 1):
+            # Where the system has no more threads to give, the others do the work.
+            start(dispatch.worker(), self._address)
 
 
 @functools.cache

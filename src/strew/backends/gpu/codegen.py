@@ -146,7 +146,9 @@ class _Generator:
     def _checked(self, expr: Expr) -> Value:
         """A bad index is reported, and masks all that depends on it."""
         code, (index, extent) = self._code, map(self._one, expr.args)
-        wrapped = code(f"tl.where({index} < 0, {index} + {extent}, {index})")
+        wrapped = index
+        if expr.payload:
+            wrapped = code(f"tl.where({index} < 0, {index} + {extent}, {index})")
         inside = code(f"({wrapped} >= 0) & ({wrapped} < {extent})")
         is_bad = code(f"{self._mask(*expr.args)} & ({inside} ^ (zero == 0))")
         flags = code(f"{is_bad}.to(tl.int32)")

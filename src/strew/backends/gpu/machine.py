@@ -33,6 +33,8 @@ class _Memory:
             torch.empty, shape, dtype=getattr(torch, dtype.name), device=self.device
         )
 
+    result_maker = maker
+
 
 @dataclass(unsafe_hash=True)
 class Gpu(Machine):

@@ -1,9 +1,10 @@
 """Running is in two stages. Binding does all that sizes alone decide, and gives actions, which can
 be repeated on any arrays of those sizes."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -23,6 +24,9 @@ class Memory(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
 
     def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]: ...
+
+    def result_maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
+        """For an array that only kernels touch before the caller gets it."""
 
 
 class Runner(Protocol):
@@ -80,6 +84,34 @@ class Launch:
             raise IndexFault
 
 
+class Choice:
+    """Runs `then` if the kernel that ends `test` reports a fault, and `otherwise` if not.
+
+    An arm is bound when it is first taken. `guess` holds the last outcome, for a replay.
+    """
+
+    def __init__(
+        self,
+        test: list[Action],
+        scratch: Buffer,
+        then: Callable[[], list[Action]],
+        otherwise: Callable[[], list[Action]],
+        guess: list[bool],
+    ) -> None:
+        self.test, self._scratch, self.guess = test, scratch, guess
+        self.arms = functools.cache(otherwise), functools.cache(then)
+
+    def __call__(self, env: Env) -> None:
+        try:
+            perform(self.test, env)
+            holds = False
+        except IndexFault:
+            holds = True
+        del env[self._scratch]
+        self.guess[:] = [holds]
+        perform(self.arms[holds](), env)
+
+
 def _picker(keys: Sequence[object]) -> Callable[[Any], Any]:
     return operator.itemgetter(*keys, keys[0])  # with a single key, it would not give a tuple
 
@@ -94,36 +126,51 @@ def replay(
 ) -> Replay | None:
     """The same work at the least cost for a call, if it is only kernels and little scratch.
 
-    The function takes over a list of the inputs. It gives None for a fault, and otherwise a
-    sequence that starts with the outputs.
+    The function takes over a list of the inputs. It gives None for a fault, or for a choice that
+    goes the other way this time, and otherwise a sequence that starts with the outputs.
     """
     slots = {value: slot for slot, value in enumerate(inputs)}
-    makers: list[Callable[[], Array]] = []
-    launches, scratch = [], 0
-    for action in actions:
+    allocations: list[Allocate] = []
+    launches = []
+    for action, status in _guessed(actions):
         if isinstance(action, Allocate):
             if action.out not in slots:
-                if action.out not in outputs:
-                    scratch += math.prod(action.shape) * action.out.dtype.itemsize
-                slots[action.out] = len(inputs) + len(makers)
-                makers.append(action.memory.maker(action.shape, action.out.dtype))
+                slots[action.out] = len(inputs) + len(allocations)
+                allocations.append(action)
         elif isinstance(action, Alias):
             slots[action.out] = slots[action.source]
         elif isinstance(action, Launch):
             places = [slots[buffer] for buffer in action.operands.buffers]
-            launches.append((action.job, _picker(places)))
+            launches.append((action.job, _picker(places), status))
         elif not isinstance(action, Release):
             return None
+    kept, makers, scratch = [slots[output] for output in outputs], [], 0
+    for slot, new in enumerate(allocations, len(inputs)):
+        maker = new.memory.result_maker if slot in kept else new.memory.maker
+        makers.append(maker(new.shape, new.out.dtype))
+        scratch += 0 if slot in kept else math.prod(new.shape) * new.out.dtype.itemsize
     if scratch > _MAX_HELD_BYTES:
         return None
-    results = _picker([slots[output] for output in outputs])
+    results = _picker(kept)
 
     def run(arrays: list[Array]) -> Any:
         for make in makers:
             arrays.append(make())
-        for job, pick in launches:
-            if job(*pick(arrays)):
+        for job, pick, status in launches:
+            if job(*pick(arrays)) != status:
                 return None
         return results(arrays)
 
     return run
+
+
+def _guessed(actions: Iterable[Action]) -> Iterator[tuple[Action, int]]:
+    """With each choice made as it last was, and the status that each kernel must then give."""
+    for action in actions:
+        if isinstance(action, Choice):
+            (holds,), (*preparing, test) = action.guess, action.test
+            yield from _guessed(preparing)
+            yield test, int(holds)
+            yield from _guessed(action.arms[holds]())
+        else:
+            yield action, 0

@@ -2,13 +2,12 @@
 
 from strew.backends.shared import direct
 from strew.backends.shared.actions import Runner
+from strew.backends.shared.dense import DenseSum
 from strew.backends.shared.gathers import gather_runner
-from strew.backends.shared.machine import Filler, Machine
+from strew.backends.shared.machine import Machine
 from strew.backends.shared.scatters import Ids
 from strew.backends.shared.sweeps import Owners, Sweeper
-from strew.ir import facts
 from strew.ir.expr import Buffer, Expr, Op, Shape
-from strew.ir.polynomial import product
 from strew.ir.rows import Rows
 from strew.ir.statements import Gather, Loop, Sweep
 
@@ -34,8 +33,7 @@ class Compiler:
                 else Sweeper(loop, self.machine)
             )
         if loop.reduce.is_dense and not loop.value.has(Op.CASE):
-            gather = facts.followed_by(facts.as_folds(loop), epilogue)
-            return Filler(gather, self.machine, product(*loop.extents))
+            return DenseSum(loop, epilogue, self.machine)
         rows = Rows.of(direct.in_memory_order(loop))
         ids = self._ids.setdefault(rows.identity, Ids())
         ids.users.append(self.machine.scatter_runner()(rows, epilogue, spare, ids, self.machine))

@@ -119,24 +119,25 @@ class _Lowered:
         rank, size = variable(-1, grouping.count), difference(stop, start)
         totals = []
         for accumulator in reduce.accumulators(scatter.out.dtype):
+            combine = accumulator.combine
+            wide = accumulator.for_long_sums() if self._machine.doubles_long_sums else accumulator
+            first, stretches = start, []
+            for level, partial in reversed(list(enumerate(self._partials_of(wide), 1))):
+                length = const(self._machine.piece**level)
+                lowest, pieces = (floordiv(n, length) for n in (first, difference(stop, first)))
+                stretches.append((partial, lowest, total(lowest, pieces)))
+                first = total(first, product(pieces, length))
+            # The shortest come first: added to a long sum, they would be rounded away.
             running = (
                 accumulator.lift(scatter.base) if scatter.include_self else accumulator.identity
             )
-            first, partials = start, self._partials_of(accumulator)
-            for level, partial in reversed(list(enumerate(partials, 1))):
-                length = const(self._machine.piece**level)
-                slot = variable(-1, partial.shape[0])
-                lowest = floordiv(first, length)
-                pieces = floordiv(difference(stop, first), length)
-                piece = load(partial, [slot, *along.values()])
-                running = algebra.fold(
-                    accumulator.combine, running, slot, lowest, total(lowest, pieces), piece
-                )
-                first = total(first, product(pieces, length))
             term = accumulator.lift(self._term(rank, along, dict(enumerate(place))))
-            totals.append(
-                algebra.fold(accumulator.combine, running, rank, first, stop, term, self._in_lanes)
-            )
+            running = algebra.fold(combine, running, rank, first, stop, term, self._in_lanes)
+            for partial, lowest, end in reversed(stretches):
+                slot = variable(-1, partial.shape[0])
+                piece = load(partial, [slot, *along.values()])
+                running = algebra.fold(combine, cast(running, wide.dtype), slot, lowest, end, piece)
+            totals.append(cast(running, accumulator.dtype))
         count = total(size, const(scatter.include_self))
         result = reduce.finish(totals, count, scatter.out.dtype)
         return result if scatter.include_self else algebra.case(is_hit, result, scatter.base)

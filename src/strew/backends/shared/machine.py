@@ -23,6 +23,7 @@ class Machine(abc.ABC):
 
     memory: Memory
     piece: int  # a long group is reduced in pieces of so many updates, or of so many pieces
+    doubles_long_sums = False  # the pieces of a float32 sum are kept in float64
     long_group: float = math.inf  # from this mean length on, single numbers are reduced in lanes
 
     @abc.abstractmethod

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from strew.ir import algebra, bounds, host, loops, polynomial
-from strew.ir.dtypes import INT64, DType
+from strew.ir import algebra, bounds, dtypes, host, loops, polynomial, words
+from strew.ir.dtypes import FLOAT64, INT64, DType
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, loaded, node
 from strew.ir.facts import element
 from strew.ir.statements import Gather
@@ -84,14 +84,16 @@ def flatten(nest: Nest) -> tuple[FlatNest, list[Expr]]:
         offsets[stand_in] = const(offset)
         return polynomial.total(position, const(-offset), stand_in)
 
-    def flat_load(part: Expr) -> Expr:
+    def lowered(part: Expr) -> Expr:
         if part.op is Op.CHECKED:
-            return algebra.checked(unfixed(part.args[0]), part.args[1])
+            return algebra.checked(unfixed(part.args[0]), part.args[1], part.payload)
+        if part.op is Op.CAST and dtypes.is_half(part.dtype) and part.args[0].dtype == FLOAT64:
+            return algebra.cast(words.rounded_to_odd(part.args[0]), part.dtype)
         if part.op is not Op.LOAD:
             return part
         return load(slots[part.payload], [unfixed(algebra.address(part))])
 
-    roots = [*nest.domain, nest.grain, *map(algebra.Rewriter({}, flat_load), nest.expressions)]
+    roots = [*nest.domain, nest.grain, *map(algebra.Rewriter({}, lowered), nest.expressions)]
     atoms = list(dict.fromkeys(_invariant_atoms(roots, set())))
     params = {}
     for number, atom in enumerate(atoms):

@@ -43,7 +43,7 @@ def scalar(value: Scalar, dtype: DType) -> Expr:
         if value.rank:
             raise InputError(f"the value must have no axes, but has {value.rank}")
         return algebra.cast(load(value, ()), dtype)
-    if dtypes.kind(dtype) != "complex" and isinstance(value, complex):
+    if dtypes.kind(dtype) not in ("complex", "bool") and isinstance(value, complex):
         if value.imag:
             raise DTypeError(f"the value {value} cannot be converted to {dtype}")
         value = value.real

@@ -46,20 +46,34 @@ def _broadcast(compose: Composer, source: Buffer, shape: Shape) -> Expr:
     return load(compose.conform(source, own), domain)
 
 
-def _elementwise(compute: Callable[..., Expr], masks: Sequence[int] = ()) -> Lowering:
-    """As in PyTorch, 16-bit floats are computed in float32. `masks` are the boolean operands."""
+def _elementwise(
+    compute: Callable[..., Expr], masks: Sequence[int] = (), factor: int | None = None
+) -> Lowering:
+    """As in PyTorch, operands take one type, and 16-bit floats are then computed in float32.
+
+    `masks` are the boolean operands. A single number at `factor` is not rounded to 16 bits first.
+    """
 
     def lower(compose: Composer, out: Result, *args: Any, **kwargs: Any) -> Buffer:
-        wide = dtypes.computing(out.dtype if out.dtype != BOOL else out.common)
+        common = out.dtype if out.dtype != BOOL else out.common
+        wide = dtypes.computing(common)
 
-        def operand(value: Any, dtype: DType = wide) -> Expr | None:
-            if isinstance(value, Buffer):
-                return cast(_broadcast(compose, value, out.shape), dtype)
-            if out.dtype == BOOL and value is not None:  # a comparison rounds its number first
-                return cast(const(value, out.common), dtype)
-            return None if value is None else const(value, dtype)
+        def operand(value: Any, position: int = -1) -> Expr | None:
+            if value is None:
+                return None
+            is_tensor = isinstance(value, Buffer)
+            is_single = not is_tensor or all(extent is ONE for extent in value.shape)
+            dtype = (
+                BOOL if position in masks else wide if position == factor and is_single else common
+            )
+            own = (
+                cast(_broadcast(compose, value, out.shape), dtype)
+                if is_tensor
+                else const(value, dtype)
+            )
+            return own if position in masks else cast(own, wide)
 
-        values = [operand(arg, BOOL if k in masks else wide) for k, arg in enumerate(args)]
+        values = [operand(arg, position) for position, arg in enumerate(args)]
         value = compute(*values, **{name: operand(arg) for name, arg in kwargs.items()})
         return compose.read(Read(out.shape, cast(value, out.dtype)))
 
@@ -118,6 +132,12 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
 }
 
 
+_FACTORS = {
+    **dict.fromkeys("div.Scalar div.Tensor leaky_relu.default mul.Scalar mul.Tensor".split(), 1),
+    **dict.fromkeys(["leaky_relu_backward.default", "threshold_backward.default"], 2),
+}
+
+
 def _convert(compose: Composer, out: Result, self: Buffer, **_: Any) -> Buffer:
     return compose.map(lambda value: cast(value, out.dtype), self)
 
@@ -138,7 +158,11 @@ def _sum(
 
 
 COMPUTING: dict[str, Lowering] = {
-    **{name: _elementwise(f) for names, f in _ARITHMETIC.items() for name in names.split()},
+    **{
+        name: _elementwise(f, factor=_FACTORS.get(name))
+        for names, f in _ARITHMETIC.items()
+        for name in names.split()
+    },
     "_to_copy.default": _convert,
     "cat.default": _cat,
     "clone.default": _convert,

@@ -35,7 +35,7 @@ def _scatter(
     if ZERO in index.shape:  # PyTorch then looks at nothing else
         return compose.copy(self)
     data, index = compose.at_least_1d(self), compose.at_least_1d(index)
-    selection = indexing.elements(data, index, axis)
+    selection = indexing.elements(data, index, axis, compose.wraps_ids)
     if is_value or not isinstance(src, Buffer):
         value = scalar(src, self.dtype)
     else:
@@ -87,11 +87,15 @@ def scatter_reduce(
 def gather(
     compose: Composer, self: Buffer, dim: int, index: Buffer, sparse_grad: bool = False
 ) -> Buffer:
+    return _gather(compose, self, dim, index, compose.wraps_ids)
+
+
+def _gather(compose: Composer, self: Buffer, dim: int, index: Buffer, wraps: bool) -> Buffer:
     axis = axis_of(dim, self)
     if ZERO in index.shape:
         return compose.tabulate(index.shape, lambda *_: const(0, self.dtype))
     data = compose.at_least_1d(self)
-    read = indexing.read(data, indexing.elements(data, compose.at_least_1d(index), axis))
+    read = indexing.read(data, indexing.elements(data, compose.at_least_1d(index), axis, wraps))
     return compose.reshape(compose.read(read), index.shape)
 
 
@@ -108,7 +112,7 @@ def take_along_dim(
         target = tuple(ONE if a == axis else extent for a, extent in enumerate(other.shape))
         return compose.read(movement.expand(source, target), source.name)
 
-    return gather(compose, stretched(self, indices), dim, stretched(indices, self))
+    return _gather(compose, stretched(self, indices), dim, stretched(indices, self), wraps=True)
 
 
 def take(compose: Composer, self: Buffer, index: Buffer) -> Buffer:
@@ -145,7 +149,7 @@ def _max_unpool(
     values, places = compose.reshape(self, flat), compose.reshape(indices, flat)
     indexing.check_index_type(indices)
     domain = variables(flat)
-    coords = (domain[0], algebra.checked(element(places), product(*size)))
+    coords = (domain[0], algebra.checked(element(places), product(*size), compose.wraps_ids))
     blank = const(0, self.dtype)
     write = Write((flat[0], product(*size)), blank, domain, coords, element(values))
     return compose.reshape(compose.write(write.requiring([valid])), (*planes, *size))
@@ -190,7 +194,7 @@ def bincount(
         )
         wide = dtypes.FLOAT32 if weights.dtype == dtypes.FLOAT32 else dtypes.FLOAT64
         value = algebra.cast(load(weights, [var]), wide)
-    coords = (algebra.checked(bins, size),)
+    coords = (algebra.checked(bins, size, compose.wraps_ids),)
     return compose.write(Write((size,), const(0, value.dtype), (var,), coords, value, SUM))
 
 

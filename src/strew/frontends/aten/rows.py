@@ -12,11 +12,14 @@ from strew.ir.indexing import Selection
 from strew.ir.reductions import REPLACE, SUM, Reduction
 
 
-def _rows(compose: Composer, self: Buffer, dim: int, index: Buffer) -> tuple[Buffer, Selection]:
+def _rows(
+    compose: Composer, self: Buffer, dim: int, index: Buffer, wraps: bool = False
+) -> tuple[Buffer, Selection]:
     if index.rank > 1:
         raise InputError(f"index must be a vector, but has rank {index.rank}")
     data = compose.at_least_1d(self)
-    return data, indexing.along_axis(data, compose.at_least_1d(index), axis_of(dim, self))
+    index, axis = compose.at_least_1d(index), axis_of(dim, self)
+    return data, indexing.along_axis(data, index, axis, wraps or compose.wraps_ids)
 
 
 def _update(
@@ -66,7 +69,9 @@ def index_reduce(
 
 
 def index_fill(compose: Composer, self: Buffer, dim: int, index: Buffer, value: Scalar) -> Buffer:
-    write = indexing.assign(*_rows(compose, self, dim, index), scalar(value, self.dtype))
+    write = indexing.assign(
+        *_rows(compose, self, dim, index, wraps=True), scalar(value, self.dtype)
+    )
     return compose.reshape(compose.write(write), self.shape)
 
 

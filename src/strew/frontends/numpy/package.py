@@ -114,7 +114,8 @@ def gather_csr(
     axis, entries = _pointer_axis(compose, src, indptr), indptr.shape[-1]
     count, length = src.shape[axis], algebra.maximum(length, ZERO)
     message = "indptr must have one entry more than the {} of src, got {}"
-    compose.require(algebra.equal(total(count, ONE), entries), message, count, entries)
+    segments = algebra.maximum(difference(entries, ONE), ZERO)  # none without any entry, too
+    compose.require(algebra.equal(count, segments), message, count, entries)
     shape = (*src.shape[:axis], length, *src.shape[axis + 1 :])
     rank = load(_ranks(compose, indptr, length), variables(shape)[: axis + 1])
     nearest = algebra.maximum(difference(algebra.minimum(rank, count), ONE), ZERO)

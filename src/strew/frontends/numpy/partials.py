@@ -3,7 +3,7 @@
 The first tensor of a state counts the updates. The others are the reduction's accumulators.
 """
 
-from strew.frontends.numpy.segments import ARGS, segments_of
+from strew.frontends.numpy.segments import ARGS, reduced_type, segments_of
 from strew.ir import algebra, reductions
 from strew.ir.composer import Composer
 from strew.ir.dtypes import DType
@@ -18,8 +18,8 @@ def begin(
     compose: Composer, reduce: str, size: Expr, start: Expr, values: Buffer, ids: Buffer
 ) -> list[Buffer]:
     """`start` is the position of the first value among all."""
-    segments, value = segments_of(compose, values.shape, 0, size, ids), element(values)
-    counts = segments_of(compose, values.shape[:1], 0, size, ids).reduce(ONE, SUM)
+    segments, value = segments_of(compose, values.shape, 0, size, ids=ids), element(values)
+    counts = segments_of(compose, values.shape[:1], 0, size, ids=ids).reduce(ONE, SUM)
     if reduce in ARGS:
         best, positions = segments.winners(value, ARGS[reduce], ZERO)
         return [counts, best, compose.map(lambda position: total(position, start), positions)]
@@ -28,6 +28,7 @@ def begin(
     how = reductions.named(reduce, others=[*ARGS, "logsumexp"])
     if how is REPLACE:
         return [counts, segments.reduce(value, how)]
+    value = algebra.cast(value, reduced_type(value.dtype, reduce, "numpy"))
     sums = (
         segments.extreme(a.lift(value), reductions.combining(a.combine))
         for a in how.accumulators(value.dtype)
@@ -38,8 +39,8 @@ def begin(
 def merge(compose: Composer, reduce: str, size: Expr, ids: Buffer, **state: Buffer) -> list[Buffer]:
     """The rows of several states, in order, into one."""
     counts, first, *others = state.values()
-    segments = segments_of(compose, first.shape, 0, size, ids)
-    merged = [segments_of(compose, counts.shape, 0, size, ids).reduce(element(counts), SUM)]
+    segments = segments_of(compose, first.shape, 0, size, ids=ids)
+    merged = [segments_of(compose, counts.shape, 0, size, ids=ids).reduce(element(counts), SUM)]
     others = [compose.conform(other, first.shape) for other in others]
     if reduce in ARGS:
         best, rows = segments.winners(element(first), ARGS[reduce], ZERO)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from strew.errors import ModelError
 from strew.frontends.numpy import elements, package, segments, subscripts
 from strew.ir.composer import Composer
 from strew.ir.expr import Buffer, Expr
@@ -29,6 +30,20 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 Step = tuple[tuple[int, ...], tuple[int, ...]]
 
 
+# Of the text in saved programs. Raise it, and migrate the older text, whenever an option changes.
+VERSION = 2
+# In version 1, which has no number, a sum kept the type of its values.
+_ADDED_IN_VERSION_2 = {
+    "segment_reduce": ("raise", None),
+    "segment_softmax": ("raise",),
+    "propagate": ("raise", None),
+}
+
+
+def _from_version_1(function: str, options: tuple[Any, ...], *rest: Any) -> tuple[Any, ...]:
+    return 2, function, (*options, *_ADDED_IN_VERSION_2.get(function, ())), *rest
+
+
 @dataclass(frozen=True)
 class Recipe:
     """A lowering. Each step is a gradient, which also takes the results and their gradients."""
@@ -41,11 +56,18 @@ class Recipe:
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> "Recipe":
-        return Recipe(*ast.literal_eval(text))
+        fields = ast.literal_eval(text)
+        version, *fields = _from_version_1(*fields) if isinstance(fields[0], str) else fields
+        if version != VERSION:
+            raise ModelError(
+                f"the program's Strew operators have version {version}, and this Strew reads "
+                f"versions up to {VERSION}: install a newer one"
+            )
+        return Recipe(*fields)
 
     @functools.cached_property
     def text(self) -> str:
-        return repr((self.function, self.options, self.names, self.steps))
+        return repr((VERSION, self.function, self.options, self.names, self.steps))
 
     @property
     def __name__(self) -> str:
