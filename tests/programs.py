@@ -245,10 +245,10 @@ EVERYTHING = [
 
 
 @st.composite
-def programs(draw, steps=tuple(EVERYTHING)):
+def programs(draw, steps=tuple(EVERYTHING), extents=(2, 3, 4, 5, 9, 1, 0)):
     """A model and a feed for it."""
     g = Graph(draw)
-    shape = tuple(draw(st.lists(st.sampled_from([2, 3, 4, 5, 9, 1, 0]), min_size=1, max_size=3)))
+    shape = tuple(draw(st.lists(st.sampled_from(extents), min_size=1, max_size=3)))
     x = g.floats(shape)
     g.shapes[x] = shape
     made = []

@@ -114,7 +114,9 @@ def test_writing_everything_transposed():
 def test_writing_nothing():
     feed = {"x": floats(4, 3), "u": floats(0, 3)}
     empty = {"i": np.zeros((0, 1), np.int64)}
-    assert optimized("y = ScatterND(x, i, u)", feed, constants=empty, static=True) == {"Identity": 1}
+    assert optimized("y = ScatterND(x, i, u)", feed, constants=empty, static=True) == {
+        "Identity": 1
+    }
 
 
 @pytest.mark.parametrize("count", [3, 200])

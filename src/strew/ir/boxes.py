@@ -11,9 +11,10 @@ from strew.ir.statements import Scatter
 
 @dataclass(frozen=True)
 class Box:
+    """It lies inside the result, unless the scatter raises."""
+
     spans: tuple[Span, ...]  # each with a positive step
     value: Expr  # what the box holds afterwards, over the variables of its shape
-    fits: Expr  # whether it lies inside the result. If not, the scatter raises.
 
     @property
     def domain(self) -> Shape:
@@ -35,7 +36,7 @@ def box_of(scatter: Scatter) -> Box | None:
         v not in moving and v.extent is not ONE for v in scatter.domain
     ):
         return None
-    spans, fits, images = [], [], dict.fromkeys(scatter.domain, ZERO)
+    spans, images = [], dict.fromkeys(scatter.domain, ZERO)
     for axis, (coord, extent) in enumerate(zip(coords, scatter.out.shape, strict=True)):
         start, step, count = coord, ONE, ONE
         for var in coord.variables:
@@ -46,12 +47,6 @@ def box_of(scatter: Scatter) -> Box | None:
             last, own = difference(count, ONE), variable(axis, count)
             start = algebra.substitute(coord, {var: ZERO if slope.payload > 0 else last})
             images[var] = own if slope.payload > 0 else difference(last, own)
-        if coord is not scatter.coords[axis]:
-            inside = (
-                algebra.less_equal(ZERO, start),
-                algebra.less_equal(end_of(Span(start, step, count)), extent),
-            )
-            fits.append(algebra.any_of([algebra.all_of(inside), algebra.equal(count, ZERO)]))
         if not bounds.below(ZERO, count):  # where an empty span starts, nothing was proved
             start = algebra.minimum(algebra.maximum(start, ZERO), extent)
         spans.append(Span(start, ONE if count is ONE else step, count))
@@ -59,7 +54,7 @@ def box_of(scatter: Scatter) -> Box | None:
         scatter.base, dict(zip(variables(scatter.out.shape), coords, strict=True))
     )
     merged = scatter.reduce.of(*([before] if scatter.include_self else []), scatter.value)
-    return Box(tuple(spans), algebra.substitute(merged, images), algebra.all_of(fits))
+    return Box(tuple(spans), algebra.substitute(merged, images))
 
 
 def _unchecked(coord: Expr) -> Expr | None:
@@ -73,6 +68,26 @@ def _unchecked(coord: Expr) -> Expr | None:
     if not is_negative.is_invariant or index.has(Op.CHECKED):
         return None
     return total(index, algebra.where(is_negative, extent, ZERO))
+
+
+def stays_inside(checked: Expr, domain: Shape) -> Expr | None:
+    """Whether a checked index never raises. None unless it moves by fixed steps."""
+    index, extent = checked.args
+    if index.has(Op.LOAD, Op.CHECKED):
+        return None
+    lowest, highest = {}, {}
+    for var in index.variables:
+        slope = polynomial.slope(index, var)
+        if slope is None or slope.op is not Op.CONST:
+            return None
+        ends = ZERO, difference(var.extent, ONE)
+        lowest[var], highest[var] = ends if slope.payload > 0 else ends[::-1]
+    inside = (
+        algebra.less_equal(difference(ZERO, extent), algebra.substitute(index, lowest)),
+        algebra.less(algebra.substitute(index, highest), extent),
+    )
+    is_empty = algebra.equal(product(*(var.extent for var in domain)), ZERO)
+    return algebra.any_of([algebra.all_of(inside), is_empty])
 
 
 def misses(span: Span, coord: Expr) -> bool:

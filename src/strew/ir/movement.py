@@ -7,8 +7,9 @@ from numbers import Integral
 from strew.errors import DTypeError, InputError
 from strew.ir import algebra
 from strew.ir.algebra import equal, maximum, minimum, where
+from strew.ir.bounds import MAX_EXTENT
 from strew.ir.dtypes import INT64
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Shape, const, load, variables
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, variables
 from strew.ir.polynomial import difference, product, total
 from strew.ir.statements import Requirement
 
@@ -137,6 +138,9 @@ def slice_span(extent: Expr, start: Expr, stop: Expr, step: Expr, first: Expr = 
 
     `first` is the lowest start. Going backward it is 0 in ONNX, and -1 in NumPy.
     """
+    if step.op is Op.CONST and abs(step.payload) >= MAX_EXTENT:  # sums with it could overflow
+        span = slice_span(extent, start, stop, const(1 if step.payload > 0 else -1), first)
+        return Span(span.start, span.step, minimum(span.count, ONE))
     backward = algebra.less(step, ZERO)
     highest = where(backward, difference(extent, ONE), extent)
 

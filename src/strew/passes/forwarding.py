@@ -2,7 +2,7 @@
 
 from strew.ir import algebra, boxes
 from strew.ir.boxes import Box
-from strew.ir.expr import TRUE, Buffer, Expr, Op, variables
+from strew.ir.expr import Buffer, Expr, Op, variables
 from strew.ir.program import Program, is_view
 from strew.ir.statements import Loop, Scatter
 
@@ -29,7 +29,7 @@ def forward_reads(program: Program) -> Program:
                 source = box.value
                 domain = box.domain
                 coords = [p for p in places if p is not None]
-                # Reading the value directly would skip the write's checks of its shape.
+                # Only the write knows that its value has the box's shape, and needs no cut.
                 if len(coords) < len(pairs) or not is_view(source) or scatter.requires:
                     break
             read = algebra.substitute(source, dict(zip(domain, coords, strict=True)))
@@ -39,6 +39,6 @@ def forward_reads(program: Program) -> Program:
     for statement in program.statements:
         result.add(statement.rewritten(rewrite) if isinstance(statement, Loop) else statement)
         added = result.statements[-1]
-        if isinstance(added, Scatter) and (box := boxes.box_of(added)) and box.fits is TRUE:
+        if isinstance(added, Scatter) and (box := boxes.box_of(added)):
             writes[added.out] = added, box
     return result

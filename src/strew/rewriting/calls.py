@@ -13,12 +13,13 @@ from strew.errors import StrewError, at_node
 from strew.frontends.aten.operators import INDEXING, lower_array_function
 from strew.frontends.onnx.call import Call
 from strew.frontends.placeholders import DOMAIN, OWN_PREFIX
+from strew.ir import movement
 from strew.ir.composer import Composer
 from strew.ir.dtypes import DType
 from strew.ir.expr import Buffer, Expr, Op, const, load
 from strew.ir.program import Program
 
-Label = int | str | None  # of an extent. PyTorch has proved extents with one label to be equal.
+Label = int | str | None  # of an extent. PyTorch traced extents with one label as equal.
 
 
 def is_call(node: onnx_ir.Node | None) -> bool:
@@ -94,6 +95,9 @@ class Calls:
                 self.equal += [(own, shape[-1])] * (own is not shape[-1])
             if tuple(shape) == source.shape:
                 return source
+            message = "a tensor has shape {}, but the program was exported for {}"
+            fits = movement.same_shape(source.shape, shape)
+            compose.require(fits, message, source.shape, tuple(shape))
             return compose.tabulate(tuple(shape), lambda *place: load(source, place))
 
         results = _lower(compose, name, *_decode(call.attribute("arguments"), tensor))

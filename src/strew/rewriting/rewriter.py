@@ -14,13 +14,14 @@ from strew.backends.onnx import unranked
 from strew.backends.onnx.builder import MIN_OPSET, Builder, is_emitted, needs_widening
 from strew.backends.onnx.expressions import Emitter
 from strew.backends.onnx.forms import Forms, needs_no_scatter
+from strew.backends.onnx.guards import Guards
 from strew.backends.onnx.targets import Target
 from strew.frontends import placeholders
 from strew.frontends.onnx import editing, inference
 from strew.frontends.onnx.graphs import is_op
 from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.reader import Reader
-from strew.ir import boxes, facts, printer, strides
+from strew.ir import boxes, dtypes, facts, printer, strides
 from strew.ir.expr import ONE, Buffer, Expr, Op, Value, symbols
 from strew.ir.program import Program, is_view
 from strew.ir.rows import has_distinct_rows
@@ -30,6 +31,7 @@ from strew.passes.layout import absorb_transposes
 from strew.passes.nesting import merge_nested_writes
 from strew.passes.structure import recover_structure
 from strew.rewriting import calls
+from strew.rewriting.refusals import Refusals
 
 _SETTLED = "it is part of an earlier rewrite"
 _RACE = "; as it was, it could lose updates on several threads"
@@ -83,14 +85,17 @@ class Rewriter:
     ) -> None:
         """`equal` are pairs of extents that the model's author requires to be equal."""
         self._reader, self._target = reader, target
-        self._build = Builder(reader.model, editing.all_names(reader.model))
+        self._build = Builder(
+            reader.model, editing.all_names(reader.model), target.meets_onnxscript
+        )
         self._originals = {value: declared for declared, value in reader.values.items()}
         scatters = (s for s in reader.program.statements if is_op(s.origin, SCATTERS))
         self._before = {
             s.origin: s for s in scatters if reader.rewrites and reader.rewrites(s.origin)
         }
         buffers = {v: declared for v, declared in self._originals.items() if isinstance(v, Buffer)}
-        self._emit = Emitter(self._build, buffers, reader.declared_names(), equal)
+        self._emit = Emitter(self._build, buffers, equal)
+        self._guards = Guards(self._emit, target)
         self._emitters: dict[Statement, Callable[[], onnx_ir.Value]] = {}
         self.outcomes: dict[onnx_ir.Node, Outcome] = {}
 
@@ -102,14 +107,18 @@ class Rewriter:
             return
         program = self._transformed()
         self._decide(program)
+        refusals = Refusals(self._reader, program, self._emit, self._guards)
         for statement in reversed(program.statements):
-            anchor = statement.origin or program.producers[statement.operands[0]].origin
+            node = statement.origin
+            anchor = node or program.producers[statement.operands[0]].origin
             if statement in self._emitters:
                 self._replace(statement, anchor)
-            if statement.origin is not None and self._is_first_of_its_node(statement):
+            if calls.is_call(node) or (node is not None and editing.is_dead(node)):
+                refusals.keep(node)
+            if node is not None and self._is_first_of_its_node(statement):
                 editing.remove_if_dead(anchor)
         self._drop_copies()
-        editing.remove_dead(graph)
+        refusals.install()
         self._drop_stale_shapes()
         graph.sort()
 
@@ -137,12 +146,12 @@ class Rewriter:
         return self._firsts[statement.origin] is statement
 
     def _decide(self, program: Program) -> None:
-        forms, rewritten = Forms(self._emit, program, self._target), set[Value]()
+        forms, rewritten = Forms(self._emit, program, self._target, self._guards), set[Value]()
         for statement in program.statements:
             node = statement.origin
             emit: Callable[[], onnx_ir.Value] | None = None
             if isinstance(statement, Scatter) and calls.is_call(node):
-                emit = forms.best(statement, ordered=True).emit
+                emit = forms.best(statement, self._target.orders_repeats).emit
             elif isinstance(statement, Scatter):
                 emit = self._scatter(statement, forms, program)
             elif isinstance(statement, Opaque):
@@ -214,6 +223,9 @@ class Rewriter:
         declared = self._reader.type_of(statement.operands[0], inference.ExtentNames())
         dtype = None if declared is None else inference.dtype_of(declared)
         reduction = node.attributes.get_string("reduction", "none")
+        if dtype is not None and dtypes.kind(dtype) == "complex" and reduction != "none":
+            self._note(node, statement, "kept: no other operator computes with complex numbers")
+            return None
         is_narrow = dtype is not None and needs_widening(dtype)
         is_racy = node.op_type == "ScatterND" and self._target.rows_race
         needs_repair = (

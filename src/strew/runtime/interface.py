@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir
 
 from strew.errors import DTypeError, InputError, ModelError
+from strew.frontends.onnx import maps
 from strew.frontends.onnx.call import label_of
 from strew.frontends.onnx.graphs import fed_inputs
 from strew.ir.dtypes import DType
@@ -25,16 +27,27 @@ class NodeArg:
     def of(value: onnx_ir.Value) -> "NodeArg":
         dims = value.shape or ()
         shape = [(dim if dim >= 0 else None) if isinstance(dim, int) else dim.value for dim in dims]
-        return NodeArg(value.name or "", _type_name(value.type), shape)
+        declared = maps.hidden_type(value) or onnx_ir.serde.serialize_value(value).type
+        return NodeArg(value.name or "", _type_name(declared), shape)
 
 
-def _type_name(declared: onnx_ir.TypeProtocol | onnx_ir.DataType | None) -> str:
-    if declared is None:
-        return "undefined"
-    if isinstance(declared, onnx_ir.DataType):
-        return declared.name.lower()
-    containers: dict[type, str] = {onnx_ir.SequenceType: "seq", onnx_ir.OptionalType: "optional"}
-    return f"{containers.get(type(declared), 'tensor')}({_type_name(declared.elem_type)})"
+def _type_name(declared: onnx.TypeProto) -> str:
+    def element(code: int) -> str:
+        return onnx_ir.DataType(code).name.lower()
+
+    match declared.WhichOneof("value"):
+        case "tensor_type":
+            return f"tensor({element(declared.tensor_type.elem_type)})"
+        case "sparse_tensor_type":
+            return f"sparse_tensor({element(declared.sparse_tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({_type_name(declared.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(declared.optional_type.elem_type)})"
+        case "map_type":
+            pairs = declared.map_type
+            return f"map({element(pairs.key_type)},{_type_name(pairs.value_type)})"
+    return "undefined"
 
 
 class Input:

@@ -133,7 +133,8 @@ def _can_delegate(statement: Statement) -> bool:
         is_plain = isinstance(indices, Buffer) and indices.dtype == dtypes.INT64
         if not is_plain or node.attributes.get_int("batch_dims", 0):
             return False
-    return dtypes.kind(statement.out.dtype) != "complex"
+    tensors = (value for value in (statement.out, *statement.operands) if isinstance(value, Buffer))
+    return all(dtypes.kind(tensor.dtype) != "complex" for tensor in tensors)
 
 
 def _is_deferred(work: object) -> bool:

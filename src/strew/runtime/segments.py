@@ -10,6 +10,7 @@ import onnx_ir
 
 from strew.backends.cpu.threads import Pool
 from strew.errors import BadIndexError, ModelError
+from strew.frontends.onnx import maps
 from strew.frontends.onnx.inference import ExtentNames
 from strew.frontends.onnx.reader import Reader
 from strew.frontends.onnx.weights import array_of, external_tensors
@@ -89,6 +90,7 @@ class Sessions:
             if self._weights.is_shared(value):
                 borrowed.append(ort.to_value(self._weights.array(value)))
                 settings.add_initializer(value.name, borrowed[-1])
+        maps.restore(graph)
         model = ort.assemble(graph, reader.model.opset_imports).SerializeToString()
         del graph
         return ort.Runner(model, settings, borrowed)

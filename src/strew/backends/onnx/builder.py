@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import textwrap
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -16,7 +17,10 @@ from strew.ir.dtypes import FLOAT32, INT32, INT64, DType
 
 # The first opset in which Slice, Range and TopK take their arguments as tensors.
 MIN_OPSET = 11
+# Several runtimes compute int64 as int32. As the end of a Slice, this means "to the end".
+INT32_MAX = 2**31 - 1
 _PREFIX = "strew_"
+_MAX_MESSAGE = 200
 
 Detour = Literal["slowness", "lost_nan"]
 Operand = Value | int | Sequence[int]  # plain integers become int64 constants
@@ -26,6 +30,8 @@ def computing_type(dtype: DType) -> DType:
     """A type that holds every value of `dtype`, and that runtimes have arithmetic for."""
     if dtypes.is_half(dtype):
         return FLOAT32
+    if dtypes.kind(dtype) == "bits":
+        return INT32 if "int" in dtype.name else FLOAT32
     if dtypes.is_exact(dtype) and dtype not in (INT32, dtypes.UINT64):
         return INT32 if dtype.itemsize < 4 else INT64
     return dtype
@@ -46,12 +52,27 @@ def is_detour(node: onnx_ir.Node, avoiding: Iterable[Detour]) -> bool:
     return plain is not None and is_emitted(node) and (plain.name or "").startswith(marks)
 
 
+def _may_have_zeros(shape: Value) -> bool:
+    """Whether more than one of these extents may be zero."""
+    if shape.const_value is not None:
+        return bool(np.count_nonzero(shape.const_value.numpy() == 0) > 1)
+    node = shape.producer()
+    if node is None or node.op_type != "Concat":
+        return node is None or node.op_type in ("Shape", "Slice")
+    tensors = (part.const_value for part in node.inputs if part is not None)
+    return sum(tensor is None or not tensor.numpy().all() for tensor in tensors) > 1
+
+
 class Builder:
-    def __init__(self, model: onnx_ir.Model, taken_names: set[str | None]) -> None:
+    def __init__(
+        self, model: onnx_ir.Model, taken_names: set[str | None], declares: bool = True
+    ) -> None:
+        """With `declares`, constants get a declaration too, which an exporter's passes read."""
+        self._declares = declares
         self.opset: int = model.opset_imports.get("", 1)
         self._has_free_initializers = model.ir_version >= 4  # before, each had to be an input too
         self.made: set[onnx_ir.Node] = set()
-        self._main = model.graph
+        self._main = self.graph = model.graph  # `graph` is the one that it is at
         self._taken = taken_names
         self._serials = itertools.count()
         self._owner = ""
@@ -64,9 +85,22 @@ class Builder:
         """Add the next nodes here. Sort the graph at the end, since nodes are shared."""
         graph = node.graph
         assert graph is not None
-        self._owner = f"{node.name}/" if node.name else ""  # so that a runtime's errors name it
+        self.graph = graph
+        if node not in self.made:  # so that a runtime's errors name it
+            self._owner = f"{node.name}/" if node.name else ""
         self._place = lambda new: graph.insert_before(node, new)
         self._memo = ChainMap(self._memos[graph])
+
+    def forget_removed(self) -> None:
+        """After dead nodes and constants were dropped, so that none is used again."""
+        self._memos.clear()
+        self._constants = {key: v for key, v in self._constants.items() if v.uses()}
+
+    def explain(self, value: Value, message: str) -> None:
+        """Put a message into the name of a new node, where a runtime's error will show it."""
+        node = value.producer()
+        assert node is not None
+        node.name = f"{textwrap.shorten(message, _MAX_MESSAGE)}/{value.name}"
 
     def once[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gave for this key before, if that is visible from here."""
@@ -83,9 +117,8 @@ class Builder:
 
         def make() -> Sequence[Value]:
             outputs = [Value(name=self._name(op)) for _ in range(count)]
-            node = onnx_ir.node(
-                op, values, attributes, outputs=outputs, name=f"{self._owner}{outputs[0].name}"
-            )
+            name = f"{self._owner}{outputs[0].name}"
+            node = onnx_ir.node(op, values, attributes, outputs=outputs, name=name)
             self._place(node)
             self.made.add(node)
             return outputs
@@ -96,9 +129,10 @@ class Builder:
         array = np.asarray(value, dtype)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
-            tensor = onnx_ir.Tensor(array, name=self._name("const"))
-            known = {"type": onnx_ir.TensorType(tensor.dtype), "shape": tensor.shape}
-            self._constants[key] = Value(name=tensor.name, const_value=tensor, **known)  # type: ignore[arg-type]
+            tensor = onnx_ir.Tensor(array, name=self._name("c"))
+            self._constants[key] = made = Value(name=tensor.name, const_value=tensor)
+            if self._declares:
+                made.type, made.shape = onnx_ir.TensorType(tensor.dtype), tensor.shape
             if self._has_free_initializers:
                 self._main.register_initializer(self._constants[key])
             else:
@@ -120,7 +154,9 @@ class Builder:
     def cast(self, value: Value, source: DType, target: DType) -> Value:
         if source == target:
             return value
-        return self("Cast", value, to=int(onnx_ir.DataType.from_numpy(target)))
+        code = onnx_ir.DataType.from_numpy(target)
+        keeps_infinities = {"saturate": 0} if code.name.startswith("FLOAT8") else {}
+        return self("Cast", value, to=int(code), **keeps_infinities)
 
     def along(self, op: str, value: Value, axes: Sequence[int], **attributes: Any) -> Value:
         """An operator whose axes were an attribute in older opsets."""
@@ -149,7 +185,13 @@ class Builder:
         if self.opset >= 14:
             return self("Reshape", value, shape, allowzero=1)
         # A zero would copy the input's extent. The extent that -1 stands for is then zero.
-        return self("Reshape", value, self("Where", self("Equal", shape, 0), -1, shape))
+        is_zero = self("Equal", shape, 0)
+        if not _may_have_zeros(shape):
+            return self("Reshape", value, self("Where", is_zero, -1, shape))
+        # There can be only one -1. The other empty axes get an element, which Slice cuts off.
+        is_first = self("Equal", self("CumSum", self.cast(is_zero, dtypes.BOOL, INT64), 0), 1)
+        stand_in = self("Where", is_zero, self("Where", is_first, -1, 1), shape)
+        return self("Slice", self("Reshape", value, stand_in), self("Mul", shape, 0), shape)
 
     def where(
         self, condition: Value, then: Operand, otherwise: Operand, dtype: DType = INT64
@@ -166,6 +208,13 @@ class Builder:
             return self(op, left, right)
         return self("Where", self("Less" if op == "Min" else "Greater", left, right), left, right)
 
+    def any(self, mask: Value) -> Value:
+        """Whether any element is set, as a scalar. Rounding cannot turn a sum of ones into zero."""
+        zero, flags = self.constant([0], FLOAT32), self.cast(mask, dtypes.BOOL, FLOAT32)
+        # OpenVINO's sum of no elements is whatever its memory held.
+        hits = self("ReduceSum", self.concat([self.reshape(flags, [-1]), zero]), keepdims=0)
+        return self("Greater", hits, self.constant(0, FLOAT32))
+
     def length(self, value: Value, axis: int = 0) -> Value:
         """One extent, as a vector of one element. All scalars that meet shapes have that form."""
         return self("Gather", self("Shape", value), [axis])
@@ -180,7 +229,7 @@ class Builder:
         return self("Range", 0, self.squeeze(stop, 0), 1)
 
     def slice(
-        self, value: Value, start: Operand, stop: Operand = (dtypes.INT64_MAX,), axis: int = 0
+        self, value: Value, start: Operand, stop: Operand = (INT32_MAX,), axis: int = 0
     ) -> Value:
         return self("Slice", value, start, stop, [axis])
 
@@ -218,7 +267,7 @@ class Builder:
         inputs[0].shape = inputs[1].shape = onnx_ir.Shape([])
         body = self._subgraph(inputs, lambda: step(*inputs[2:]))
         initial = (value for value, _ in state)
-        return self.several("Loop", len(state), dtypes.INT64_MAX, condition, *initial, body=body)
+        return self.several("Loop", len(state), INT32_MAX, condition, *initial, body=body)
 
     def _subgraph(self, inputs: list[Value], make: Callable[[], Sequence[Value]]) -> onnx_ir.Graph:
         graph = onnx_ir.Graph(inputs, [], nodes=[], name=self._name("graph"))

@@ -7,17 +7,17 @@ is at most one for each chunk's length of updates, go through ScatterElements.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_ir import Value
 
-from strew.backends.onnx import lookups, nans
+from strew.backends.onnx import division, lookups, nans, sorting
 from strew.backends.onnx.builder import Builder
 from strew.backends.onnx.expressions import Emitter
-from strew.backends.onnx.rows import Table, on_whole_rows
-from strew.ir import algebra, bounds, dtypes, facts
+from strew.backends.onnx.rows import Plain, Table, on_whole_rows
+from strew.ir import algebra, bounds, facts
 from strew.ir.expr import ONE, Expr, Op, Shape, const, variable
 from strew.ir.polynomial import product
 from strew.ir.program import Program
@@ -29,7 +29,6 @@ _MIN_SHARED_WIDTH = 32
 MIN_WIDTH = 8
 _MIN_ELEMENTS = 1 << 16
 _MIN_UPDATES = 64
-_MAX_BLOCKS = 64
 _MAX_TABLE = 1 << 22
 
 _OPERATORS = {Op.ADD: ("Add", "ReduceSum"), Op.MUL: ("Mul", "ReduceProd")}
@@ -41,9 +40,6 @@ class _Chunks(NamedTuple):
     shape: Value  # [chunks, length]
     first_ids: Value  # of the leading chunks, one for each group
     other_ids: Value
-
-
-Plain = Callable[[Emitter, Scatter], Value]
 
 
 def as_chunks(
@@ -113,13 +109,15 @@ def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr, plain: Plain) -
     table, build = Table(emit, scatter), emit.build
     is_large = emit.condition(pays(table.rows, shared_width))
 
-    def unused() -> list[Value]:
-        return [build.constant([])] * len(_Chunks._fields)
+    def unused() -> _Chunks:  # OpenVINO needs both sides to agree on the length of a shape
+        empty = build.constant([])
+        return _Chunks(empty, build.constant([1, 1]), empty, empty)
 
     def plan() -> Sequence[Value]:
         def cut() -> _Chunks:
             ids, height = table.ids(), emit.number(table.height)
-            return _plan(build, ids, None if is_sorted(table.rows) else _sort(build, ids, height))
+            order = None if is_sorted(table.rows) else sorting.grouping(build, ids, height)
+            return _plan(build, ids, order)
 
         return build.branch(is_large, cut, unused, avoids=None)
 
@@ -135,54 +133,30 @@ def _choose(emit: Emitter, scatter: Scatter, shared_width: Expr, plain: Plain) -
     return build.branch(is_fast, *sides)[0]
 
 
-def _sort(build: Builder, ids: Value, height: Value) -> Value:
-    """The positions of the ids in stable order. They lie below `height`.
-
-    TopK sorts short blocks side by side, far faster than one long one. Counting each id in each
-    block then says where that block's run of it belongs.
-    """
-    count = build("Shape", ids)
-    blocks = build(
-        "Min", build("Add", build("Div", count, build("Add", height, 1)), 2), _MAX_BLOCKS
-    )
-    length = build("Add", build("Div", count, blocks), 1)
-    size = build("Mul", blocks, length)
-    padded = build.concat([ids, build("Expand", height, build("Sub", size, count))])
-    grid = build.reshape(padded, build.concat([blocks, length]))
-    keys, places = build.several("TopK", 2, grid, length, largest=0)
-    block, ranks = build.unsqueeze(build.count_to(blocks), 1), build.count_to(size)
-    cells = build.reshape(build("Add", build("Mul", keys, blocks), block), [-1])
-    origins = build.reshape(build("Add", places, build("Mul", block, length)), [-1])
-    table = build("Expand", 0, build("Mul", build("Add", height, 1), blocks))
-    counts = build("ScatterElements", table, cells, build("Expand", 1, size), reduction="add")
-    lasts = build("ScatterElements", table, cells, ranks)
-    shifts = build("Sub", build("CumSum", counts, 0), build("Add", lasts, 1))
-    targets = build("Add", build.pick(shifts, cells), ranks)
-    return build.slice(build("ScatterElements", ranks, targets, origins), [0], count)
-
-
 def _plan(build: Builder, ids: Value, order: Value | None) -> _Chunks:
     """`order` sorts the ids, unless they are sorted."""
-
-    def where(mask: Value) -> Value:
-        return build.squeeze(build("NonZero", mask), 0)
-
-    at = build.pick
-    count = build("Shape", ids)
+    at, count = build.pick, build("Shape", ids)
     ids = ids if order is None else at(ids, order)
     is_start = build("Greater", ids, build.concat([[-1], build.slice(ids, [0], [-1])]))
-    starts = where(is_start)
+    starts = build.squeeze(build("NonZero", is_start), 0)
     stops = build.concat([build.slice(starts, [1]), count])
-    longest = build("ReduceMax", build("Sub", stops, starts))
-    usual = build(
-        "Add", build("Div", build("Mul", count, 5), build("Mul", build("Shape", starts), 4)), 2
-    )
-    length = build("Min", longest, usual)
-    group = build("Sub", build("CumSum", build.cast(is_start, dtypes.BOOL, dtypes.INT64), 0), 1)
-    rank = build("Sub", build.count_to(count), at(starts, group))
-    others = where(build("Xor", build("Equal", build("Mod", rank, length), 0), is_start))
+    sizes, groups = build("Sub", stops, starts), build("Shape", starts)
+    # Any positive length is right, so it does not matter if a runtime rounds here.
+    usual = build("Add", build("Div", build("Add", count, build("Div", count, 4)), groups), 2)
+    length = build("Min", build("ReduceMax", sizes), usual)
+    # The further chunks are numbered through all groups. Each belongs to the first whose own end
+    # after it.
+    further = division.floor_divide(build, build("Sub", sizes, 1), length)
+    through = build("CumSum", further, 0)
+    total = build("Gather", through, build("Sub", groups, 1))
+    blank, ones = build("Expand", 0, build("Add", total, 1)), build("Expand", 1, groups)
+    ended = build("ScatterElements", blank, through, ones, reduction="add")
+    group = build.slice(build("CumSum", ended, 0), [0], total)
+    from_end = build("Sub", build.count_to(total), at(through, group))
+    rank = build("Add", build("Add", from_end, at(further, group)), 1)
+    others = build("Add", at(starts, group), build("Mul", rank, length))
     firsts = build.unsqueeze(build.concat([starts, others]), 1)
-    ends = build.unsqueeze(build.concat([stops, at(stops, at(group, others))]), 1)
+    ends = build.unsqueeze(build.concat([stops, at(stops, group)]), 1)
     places = build("Add", firsts, build.count_to(length))
     places = build("Where", build("Less", places, ends), places, count)
     members = build.reshape(places, [-1])

@@ -10,12 +10,14 @@ from onnx_ir import Value
 from strew.backends.onnx.expressions import Emitter
 from strew.ir import algebra, bounds
 from strew.ir.boxes import Box, end_of, source_of
-from strew.ir.expr import ONE, TRUE, ZERO, Expr, Op, Shape, const, variables
+from strew.ir.expr import ONE, ZERO, Expr, Op, Shape, const, variables
 from strew.ir.movement import Span
 from strew.ir.polynomial import difference, product, total
 
 # Interleaving takes one piece for each step. Beyond this, each write is made on its own.
 _MAX_PHASES = 16
+# Folding an axis pads it to a whole step. Beyond this step, each place looks its source up.
+_MAX_FOLD = 1024
 
 Region = tuple[Span, ...]
 
@@ -96,14 +98,14 @@ class Assembly:
         if tiling is None:
             return self._untouched(region)
         if isinstance(tiling, Box):
-            return self._written(tiling)
+            return self._emit.tensor(tiling.value, tiling.domain)
         axis, extent = tiling.axis, self._shape[tiling.axis]
         spans = [span for span, _ in tiling.parts]
         if spans[0].step is ONE:
             pieces = [(span, self._part(inner, region, axis, span)) for span, inner in tiling.parts]
         elif len(spans) > 1:
             pieces = [self._interleaved(tiling, region, _window(spans, extent) or ZERO)]
-        elif self._may_gather and axis == len(region) - 1:
+        elif spans[0].step.payload > _MAX_FOLD or (self._may_gather and axis == len(region) - 1):
             return self._picked(tiling, region)
         else:
             pieces = [self._strided(tiling, region)]
@@ -115,15 +117,6 @@ class Assembly:
             joined += [] if piece is None else [piece]
             position = end_of(span)
         return self._emit.build.concat(joined, axis)
-
-    def _written(self, box: Box) -> Value:
-        piece = self._emit.tensor(box.value, box.domain)
-        if box.fits is TRUE:
-            return piece
-        # An index out of range must still fail. Reshape refuses an extent of -2.
-        first, *rest = (span.count for span in box.spans)
-        shape = self._emit.numbers([algebra.where(box.fits, first, const(-2)), *rest])
-        return self._emit.build.reshape(piece, shape)
 
     def _part(self, tiling: Cut | Box | None, region: Region, axis: int, span: Span) -> Value:
         return self.of(tiling, (*region[:axis], span, *region[axis + 1 :]))
@@ -148,9 +141,12 @@ class Assembly:
         """Along the last axis, Concat would copy the elements one at a time."""
         emit, axis, ((span, inner),) = self._emit, cut.axis, cut.parts
         pieces = [self.of(None, region), self._part(inner, region, axis, span)]
-        *outer, place = variables(other.count for other in region)
-        sources = emit.tensor(source_of(place, span, place.extent), (*outer, place))
-        return emit.build("GatherElements", emit.build.concat(pieces, axis), sources, axis=axis)
+        domain, both = variables(other.count for other in region), emit.build.concat(pieces, axis)
+        place = domain[axis]
+        source = source_of(place, span, place.extent)
+        if place is not domain[-1]:
+            return emit.build("Gather", both, emit.tensor(source, (place,)), axis=axis)
+        return emit.build("GatherElements", both, emit.tensor(source, domain), axis=axis)
 
     def _strided(self, cut: Cut, region: Region) -> tuple[Span, Value]:
         """Fold the axis into rows of one step, padded if need be, and replace the first column."""

@@ -1,19 +1,20 @@
 """Emits any expression as a tensor: loads as Slice, Transpose and Gather, the rest elementwise."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir
 from onnx_ir import Value
 
-from strew.backends.onnx import lookups
+from strew.backends.onnx import division, lookups
 from strew.backends.onnx.builder import Builder, computing_type
 from strew.backends.onnx.slices import slice_bounds
 from strew.ir import algebra, bounds, dtypes, loops, polynomial, strides
 from strew.ir.dtypes import BOOL, INT64
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, variable
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, const, load, node, variable
+from strew.ir.expr import walk as parts_of
 from strew.ir.movement import Span
 from strew.ir.vectors import elements_of
 
@@ -44,18 +45,28 @@ class Partial:
     has_rank: bool = False  # it has as many axes as the domain
 
 
+def _with_small_terms(expr: Expr) -> Expr:
+    """A division without a huge constant in its dividend. `(n + step - 1) // step` may overflow."""
+    dividend, divisor = expr.args
+    if dividend.op is not Op.SUM or divisor.op is not Op.CONST:
+        return expr
+    if not division.EXACT_IN_FLOAT32 < dividend.payload[1] < divisor.payload:
+        return expr
+    lowered = node(expr.op, (polynomial.difference(dividend, divisor), divisor), INT64)
+    return lowered if expr.op is Op.MOD else polynomial.total(lowered, ONE)
+
+
 class Emitter:
     def __init__(
         self,
         builder: Builder,
         values: dict[Buffer, Value],
-        names: Mapping[Expr, str],
         equal: Iterable[tuple[Expr, Expr]] = (),
     ) -> None:
-        """`names` are the model's own for its dimensions. It requires the pairs to be `equal`."""
+        """The model requires these pairs of extents to be `equal`."""
         pairs = list(equal)
         self._twins, self._always_equal = dict(pairs), set(map(frozenset, pairs))
-        self.build, self._values, self._names = builder, values, names
+        self.build, self._values = builder, values
         self.spelled: dict[Expr, Expr] = {}  # symbols whose own tensors are going away
         # Pairs of extents that the statement being emitted requires to be equal.
         self.equal: set[frozenset[Expr]] = set()
@@ -65,11 +76,23 @@ class Emitter:
         """A buffer that a pass made has a stand-in, which its own emission replaces."""
         return self._values.setdefault(buffer, Value(name=buffer.name))
 
-    def named(self, value: Value, dtype: dtypes.DType, shape: Iterable[Expr]) -> Buffer:
+    def named(self, value: Value, dtype: dtypes.DType, shape: Iterable[Expr | None]) -> Buffer:
         """A buffer for a tensor that was just emitted, so that expressions can read it."""
         buffer = Buffer("emitted", dtype, shape, len(self._values))
         self._values[buffer] = value
         return buffer
+
+    def widened(self, expr: Expr) -> Expr:
+        """With float8, int4 and the like in a wider type. Few ONNX operators can even move them."""
+        images: dict[Expr, Expr] = {}
+        for part in (part for part in parts_of(expr) if dtypes.kind(part.dtype) == "bits"):
+            wide = computing_type(part.dtype)
+            if part.op is Op.LOAD:
+                whole = self.build.cast(self.value_of(part.payload), part.dtype, wide)
+                images[part] = load(self.named(whole, wide, part.payload.shape), part.args)
+            elif part.op not in (Op.WHERE, Op.CASE):
+                images[part] = algebra.cast(part, wide)
+        return algebra.substitute(expr, images)
 
     def number(self, expr: Expr) -> Value:
         """A value that dimensions decide, as a vector of one element."""
@@ -99,6 +122,9 @@ class Emitter:
         """The expression at every point. The tensor has an axis for each variable, in order."""
         if any(var.extent is ZERO for var in domain):  # nothing holds of coordinates that never are
             expr = const(0, expr.dtype)
+        if dtypes.kind(expr.dtype) == "bits":
+            moved = self.widened(expr)
+            return self.build.cast(self.tensor(moved, domain), moved.dtype, expr.dtype)
         if expr.op is Op.CONST and (expr.dtype != dtypes.BFLOAT16 and expr.dtype.kind != "c"):
             fill = self.build.once(expr, lambda: onnx_ir.Tensor(np.array([expr.scalar])))
             return self.build("ConstantOfShape", self.shape(domain), value=fill)
@@ -136,6 +162,8 @@ class Emitter:
             return self._arranged(build.count_to(self.number(expr.extent)), [expr], {expr}, domain)
         if op is Op.LOAD:
             return self._load(expr, domain)
+        if op in (Op.FLOORDIV, Op.MOD) and (lowered := _with_small_terms(expr)) is not expr:
+            return self._partial(lowered, domain)
         if op is Op.CASE and expr.has(Op.LOAD) and (cut := loops.cut_of(expr, domain)):
             return self._joined(expr, domain, *cut)
         parts = [self._partial(arg, domain) for arg in expr.args]
@@ -213,16 +241,18 @@ class Emitter:
 
     def _divide(self, expr: Expr, dividend: Value, divisor: Value) -> Value:
         build, dtype = self.build, computing_type(expr.dtype)
-        (lowest, _), (least, most) = map(bounds.interval, expr.args)
+        (lowest, highest), (least, most) = map(bounds.interval, expr.args)
         zero, one = (build.constant(number, dtype) for number in (0, 1))
         is_zero = build("Equal", divisor, zero) if least <= 0 <= most else None
         if is_zero is not None:
             divisor = build.where(is_zero, one, divisor, dtype)
+        is_small = max(-lowest, highest, -least, most) <= division.EXACT_IN_FLOAT32
+        if expr.op is Op.DIV or dtype == dtypes.UINT64 or (is_small and min(lowest, least) >= 0):
+            quotient = build("Div", dividend, divisor)  # which rounds toward zero
+        else:
+            quotient = division.floor_divide(build, dividend, divisor, dtype, least >= 0)
         if expr.op is Op.MOD:
-            return build("Mod", dividend, divisor)
-        if expr.op is Op.FLOORDIV and min(lowest, least) < 0:  # Div rounds toward zero
-            dividend = build("Sub", dividend, build("Mod", dividend, divisor))
-        quotient = build("Div", dividend, divisor)
+            return division.remainder(build, dividend, divisor, quotient)
         return quotient if is_zero is None else build.where(is_zero, zero, quotient, dtype)
 
     def _load(self, expr: Expr, domain: Shape) -> Partial:
@@ -245,23 +275,21 @@ class Emitter:
     def _view(self, source: Buffer, walks: list[strides.Walk], domain: Shape) -> Partial:
         build, value = self.build, self.value_of(source)
         cuts: list[tuple[Expr, ...]] = []
-        needs_reshape = any(len(walk.variables) > 1 for walk in walks)
         for axis, (walk, extent) in enumerate(zip(walks, source.shape, strict=True)):
             span = walk.span
             if walk.is_broadcast and self._stretches(source.shape[axis], walk):
                 walks[axis] = replace(walk, span=Span(ZERO, ONE, extent))
                 continue
-            if span.start is ZERO and span.step is ONE and self._is_required(span.count, extent):
-                # The reshape costs nothing, and fails as the original did if the extents differ.
-                name = self._names.get(extent)
-                needs_reshape |= name is None or name != self._names.get(span.count)
-            elif span != Span(ZERO, ONE, extent):
+            is_whole = span == Span(ZERO, ONE, extent) or (
+                span.start is ZERO and span.step is ONE and self._is_required(span.count, extent)
+            )
+            if not is_whole:
                 cuts.append((*slice_bounds(span, extent), const(axis), span.step))
         if cuts:
             starts, stops, axes, steps = map(self.numbers, zip(*cuts, strict=True))
             is_strided = any(cut[3] is not ONE for cut in cuts)
             value = build("Slice", value, starts, stops, axes, *([steps] if is_strided else []))
-        if needs_reshape:
+        if any(len(walk.variables) > 1 for walk in walks):
             value = build.reshape(value, self.numbers([n for walk in walks for n in walk.extents]))
         along = [var for walk in walks for var in (walk.variables or [None])]
         full = {var for walk in walks if not walk.is_broadcast for var in walk.variables}
@@ -269,7 +297,7 @@ class Emitter:
 
     def _is_required(self, count: Expr, extent: Expr) -> bool:
         pair = frozenset([count, extent])
-        return count is not extent and (pair in self.equal or pair in self._always_equal)
+        return pair in self.equal or pair in self._always_equal
 
     def _stretches(self, extent: Expr, walk: strides.Walk) -> bool:
         """Whether the walk is a whole axis that is required to broadcast, and so needs no cut."""

@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 
 from onnx_ir import Value
 
-from strew.backends.onnx import chunks, concats, nans, rows, scatterless, selections
+from strew.backends.onnx import chunks, concats, nans, repeats, rows, scatterless, selections
 from strew.backends.onnx.builder import computing_type, needs_widening
 from strew.backends.onnx.expressions import Emitter
+from strew.backends.onnx.guards import Guards
 from strew.backends.onnx.targets import Target
 from strew.ir import algebra, bounds, boxes, dtypes, facts, masks, reductions
 from strew.ir.expr import FALSE, ONE, ZERO, Buffer, Expr, Op, const, load, variables
 from strew.ir.polynomial import difference, product, total
 from strew.ir.program import Program
-from strew.ir.reductions import REPLACE, Accumulator
+from strew.ir.reductions import Accumulator
 from strew.ir.rows import Rows, has_distinct_rows
 from strew.ir.statements import Scatter
 
@@ -23,8 +24,6 @@ from strew.ir.statements import Scatter
 _MIN_ROW = 8
 # ScatterElements spends about this many times as long on an element as a transpose does.
 _ELEMENT_COST = 8
-# The first opset whose scatters have each reduction. An ONNX model never needs a later one.
-_REDUCES_SINCE = {None: 0, Op.ADD: 16, Op.MUL: 16, Op.MIN: 18, Op.MAX: 18}
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,18 @@ def needs_no_scatter(scatter: Scatter, program: Program) -> bool:
     )
 
 
+def _high_half(value: Expr) -> Expr:
+    """Rounded toward zero, so that it is zero in a runtime that has only 32 bits."""
+    return algebra.div(algebra.div(value, const(2**16)), const(2**16))
+
+
+def _low_half(value: Expr) -> Expr:
+    return difference(value, product(_high_half(value), const(2**32)))
+
+
 class Forms:
-    def __init__(self, emit: Emitter, program: Program, target: Target) -> None:
-        self._emit, self._program, self._target = emit, program, target
+    def __init__(self, emit: Emitter, program: Program, target: Target, guards: Guards) -> None:
+        self._emit, self._program, self._target, self._guards = emit, program, target, guards
         self._users = program.users()
         self._box = functools.cache(boxes.box_of)
         self._widths: dict[object, int] = defaultdict(int)
@@ -73,10 +81,12 @@ class Forms:
 
     def best(self, scatter: Scatter, ordered: bool) -> Form:
         """With `ordered`, the last of several updates to one place must win."""
+        if dtypes.kind(scatter.out.dtype) == "bits":
+            return self._between_casts(scatter, ordered)
         if form := self.without_scatter(scatter):
             return form
         dtype, combine = scatter.out.dtype, scatter.reduce.combine
-        since = _REDUCES_SINCE[combine]
+        since = rows.REDUCES_SINCE[combine]
         has_scatters = self._target.has_scatters and self._emit.build.opset >= since
         is_distinct = has_distinct_rows(scatter, self._program)
         if combine and is_distinct and self._target.meets_onnxscript:
@@ -95,15 +105,24 @@ class Forms:
         if self._guards_nan(scatter):
             return self._reduced(scatter)
         if combine is None or is_distinct or not self._target.rows_race:
-            # Updates that are all alike need no order.
-            differ = not scatter.value.variables <= facts.row_axes(scatter).keys()
-            return self._moved(scatter, ordered and differ and not is_distinct and not combine)
+            return self._moved(scatter, ordered and not is_distinct and not combine)
         return self._reduced(scatter)
+
+    def _between_casts(self, scatter: Scatter, ordered: bool) -> Form:
+        dtype, wide = scatter.out.dtype, computing_type(scatter.out.dtype)
+
+        def emit() -> Value:
+            out = Buffer(scatter.out.name, wide, scatter.out.shape)
+            moved = replace(scatter.rewritten(self._emit.widened), out=out)
+            return self._emit.build.cast(self.best(moved, ordered).emit(), wide, dtype)
+
+        stays = self._target.has_scatters and not needs_no_scatter(scatter, self._program)
+        return Form(f"rewritten in {wide}, between Casts", emit, stays)
 
     def _guards_nan(self, scatter: Scatter) -> bool:
         return self._target.keeps_nan and nans.can_drop(scatter)
 
-    def _plain(self, scatter: Scatter) -> chunks.Plain:
+    def _plain(self, scatter: Scatter) -> rows.Plain:
         return nans.as_elements if self._guards_nan(scatter) else rows.as_elements
 
     def _elements(self, scatter: Scatter) -> Form:
@@ -118,19 +137,24 @@ class Forms:
         last_key = max(view.key_axes, default=-1)
         row = product(*(var.extent for var, axis in view.axes.items() if axis > last_key))
         is_leading = view.key_axes == list(range(len(view.key_axes)))
-        if not bounds.below(row, const(_MIN_ROW if ordered else _MIN_ROW // 2)):
-            whole_rows = functools.partial(rows.as_rows, emit, scatter, ordered)
+        is_wide = not bounds.below(row, const(_MIN_ROW if ordered else _MIN_ROW // 2))
+        if ordered and (is_wide or self._drops_repeats(view)):
+            plain = rows.as_rows if is_wide else rows.as_elements
+            distinct = functools.partial(repeats.without_repeats, emit, scatter, plain)
+            what = "move whole rows" if is_wide else "write each place once"
+            return Form(f"rewritten to {what}", distinct)
+        if is_wide:
+            whole_rows = functools.partial(rows.as_rows, emit, scatter)
             return Form("rewritten to move whole rows", whole_rows, operator="ScatterND")
         if ordered or is_leading or view.width is ONE:
             return self._elements(scatter)
         cost = product(const(_ELEMENT_COST), *scatter.extents)
 
         def by_size() -> Value:
-            transposed = functools.partial(rows.as_leading_rows, ordered=False)
             return emit.build.branch(
                 emit.condition(algebra.less(cost, product(*scatter.out.shape))),
                 lambda: [rows.as_elements(emit, scatter)],
-                lambda: [rows.on_whole_rows(emit, scatter, transposed)],
+                lambda: [rows.on_whole_rows(emit, scatter, rows.as_leading_rows)],
             )[0]
 
         return Form(
@@ -138,6 +162,10 @@ class Forms:
             by_size,
             operator="ScatterElements",
         )
+
+    def _drops_repeats(self, view: Rows) -> bool:
+        is_kept = self._target.keeps_element_writes and view.width is ONE
+        return self._target.orders_repeats and not is_kept
 
     def _reduced(self, scatter: Scatter) -> Form:
         view = Rows.of(scatter)
@@ -190,6 +218,9 @@ class Forms:
         extents = [v.extent for v in domain]
         for k, axis in enumerate(mask.axes):
             if extents[k] is not shape[axis]:  # positions are valid in a tensor of another size too
+                beyond = build.slice(condition, emit.number(shape[axis]), axis=k)
+                if not bounds.at_most(extents[k], shape[axis]):
+                    self._guards.forbid(beyond, scatter, "the mask selects beyond the data")
                 extents[k] = algebra.maximum(difference(shape[axis], extents[k]), ZERO)
                 padded = build.concat(
                     [condition, emit.tensor(const(0, dtypes.BOOL), variables(extents))], k
@@ -219,14 +250,10 @@ class Forms:
             return algebra.cast(facts.element(result), accumulator.dtype)
 
         accumulators = reduce.accumulators(dtype)
+        if len(accumulators) == 2 and dtype == dtypes.INT64:
+            lifts = zip(accumulators, (_high_half, _low_half), strict=True)
+            accumulators = [replace(accumulator, lift=lift) for accumulator, lift in lifts]
         is_blank = scatter.base is const(0, dtype) and reduce.combine is Op.ADD
-        if not (scatter.include_self or reduce.averages or is_blank or facts.row_axes(scatter)):
-            # For single elements, clearing the places costs less than counting their updates.
-            (only,) = accumulators
-            cleared = replace(scatter, value=algebra.cast(only.identity, dtype), reduce=REPLACE)
-            base = self._emit.named(self.best(cleared, ordered=False).emit(), dtype, shape)
-            rest = replace(scatter, base=facts.element(base), include_self=True)
-            return self.best(rest, ordered=False).emit()
         starts_at_base = scatter.include_self or is_blank
         totals = [
             gathered(a, a.lift(scatter.base) if starts_at_base else a.identity)

@@ -1,6 +1,5 @@
 """A scatter as ONNX's own scatter operators, and as a table of rows for other forms to work on."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,13 +7,17 @@ from onnx_ir import Value
 
 from strew.backends.onnx import lookups
 from strew.backends.onnx.expressions import Emitter
-from strew.ir import algebra, dtypes, facts, strides
-from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, load, variable, variables
+from strew.ir import algebra, facts
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, Shape, variable, variables
 from strew.ir.polynomial import difference, product
 from strew.ir.rows import Rows
 from strew.ir.statements import Scatter
 
 _REDUCTIONS = {Op.ADD: "add", Op.MUL: "mul", Op.MIN: "min", Op.MAX: "max"}
+# The first opset whose scatters have each reduction. An ONNX model never needs a later one.
+REDUCES_SINCE = {None: 0, Op.ADD: 16, Op.MUL: 16, Op.MIN: 18, Op.MAX: 18}
+
+Plain = Callable[[Emitter, Scatter], Value]
 
 
 def reduction_of(scatter: Scatter) -> dict[str, str]:
@@ -77,13 +80,6 @@ class Table:
         build = self.emit.build
         return build("ScatterND", base, build.unsqueeze(ids, 1), updates, **reduction)
 
-    def last_with_same_id(self) -> Value:
-        """For each update, the last that goes where it does. Repeats of that one cannot race."""
-        build, emit, ids = self.emit.build, self.emit, self.ids(wrapped=False)
-        blank = emit.tensor(ZERO, variables([self.height]))
-        last = build("ScatterElements", blank, ids, build.count_to(emit.number(self.count)))
-        return build.pick(last, ids)
-
     def _flat(self, expr: Expr, domain: Shape, leading: int) -> Value:
         tensor = self.emit.tensor(expr, domain or (variable(-3, ONE),))
         extents = [v.extent for v in domain]
@@ -94,9 +90,7 @@ class Table:
         )
 
 
-def on_whole_rows(
-    emit: Emitter, scatter: Scatter, form: Callable[[Emitter, Scatter], Value]
-) -> Value:
+def on_whole_rows(emit: Emitter, scatter: Scatter, form: Plain) -> Value:
     """Apply a form to the part of the result that rows of updates cover, and append the rest."""
     shape = scatter.out.shape
     short = [(var, a) for var, a in facts.row_axes(scatter).items() if var.extent is not shape[a]]
@@ -145,44 +139,27 @@ def _flat_elements(emit: Emitter, scatter: Scatter) -> Value:
     )
 
 
-def as_leading_rows(emit: Emitter, scatter: Scatter, ordered: bool) -> Value:
+def as_leading_rows(emit: Emitter, scatter: Scatter) -> Value:
     """ScatterND on the first axis, between transposes if the index is on another."""
     table = Table(emit, scatter)
-    updates = table.updates()
-    if ordered:
-        updates = emit.build("Gather", updates, table.last_with_same_id())
-    ids = table.ids(wrapped=False)
+    ids, updates = table.ids(wrapped=False), table.updates()
     return table.result(table.write_rows(table.base(), ids, updates, **reduction_of(scatter)))
 
 
-def as_rows(emit: Emitter, scatter: Scatter, ordered: bool = False) -> Value:
-    """ScatterND that moves whole rows where they lie. If `ordered`, the last of repeats wins."""
-    return on_whole_rows(emit, scatter, functools.partial(_tuples, ordered=ordered))
+def as_rows(emit: Emitter, scatter: Scatter) -> Value:
+    """ScatterND that moves whole rows where they lie."""
+    return on_whole_rows(emit, scatter, _tuples)
 
 
-def _tuples(emit: Emitter, scatter: Scatter, ordered: bool) -> Value:
+def _tuples(emit: Emitter, scatter: Scatter) -> Value:
     table, build, shape = Table(emit, scatter), emit.build, scatter.out.shape
-    if not table.rows.key_axes or (ordered and len(table.counting) != 1):
-        return as_leading_rows(emit, scatter, ordered)
+    if not table.rows.key_axes:
+        return as_leading_rows(emit, scatter)
     length = table.rows.key_axes[-1] + 1
     outer = [var for var in table.row if table.rows.axes[var] < length]
     first = sum(table.rows.axes[var] < table.rows.key_axes[0] for var in outer)
     picking = (*outer[:first], *table.counting, *outer[first:])
     tuples = lookups.tuples(emit, scatter.coords[:length], shape, picking)
-    value, domain = scatter.value, (*picking, *table.row[len(outer) :])
-    if ordered and _may_stretch(value, *table.counting):  # one Gather then does both
-        (var,) = table.counting
-        last = emit.named(table.last_with_same_id(), dtypes.INT64, [var.extent])
-        value, ordered = algebra.substitute(value, {var: load(last, [var])}), False
-    updates = emit.tensor(value, domain)
-    if ordered:
-        updates = build("Gather", updates, table.last_with_same_id(), axis=first)
+    updates = emit.tensor(scatter.value, (*picking, *table.row[len(outer) :]))
     base = emit.tensor(scatter.base, variables(shape))
     return build("ScatterND", base, tuples, updates, **reduction_of(scatter))
-
-
-def _may_stretch(value: Expr, var: Expr) -> bool:
-    if value.op is not Op.LOAD:
-        return False
-    walks = map(strides.walk_of, value.args, value.payload.shape)
-    return any(walk and walk.is_broadcast and walk.variables == (var,) for walk in walks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from strew.backends.onnx.builder import INT32_MAX
 from strew.ir import algebra, bounds, movement, polynomial
 from strew.ir.dtypes import INT64, INT64_MAX
 from strew.ir.expr import ONE, ZERO, Expr, Op, const, walk
@@ -12,12 +13,33 @@ _MAX_CANDIDATES = 12
 
 
 def slice_bounds(span: Span, extent: Expr) -> tuple[Expr, Expr]:
-    """`start` and `stop`. Slice clamps and wraps, so `[-7:]` needs no arithmetic on the extent."""
+    """`start` and `stop`, with no constant that a runtime of 32-bit integers could misread."""
+    start, stop = _bounds(span, extent)
+    is_forward = bounds.below(ZERO, span.step)
+    end = extent if extent.op is Op.CONST else const(INT32_MAX)
+    if _is_beyond(start):
+        start = ZERO if start.payload < 0 else extent if is_forward else const(-1)
+    if _is_beyond(stop):
+        stop = end if stop.payload > 0 else ZERO if is_forward else _before_first(extent)
+    return start, stop
+
+
+def _is_beyond(bound: Expr) -> bool:
+    return bound.op is Op.CONST and abs(bound.payload) > bounds.MAX_EXTENT
+
+
+def _before_first(extent: Expr) -> Expr:
+    """Going backward, a stop of -1 would mean the last element."""
+    return polynomial.difference(const(-1), extent)
+
+
+def _bounds(span: Span, extent: Expr) -> tuple[Expr, Expr]:
+    """Slice clamps and wraps, so `[-7:]` needs no arithmetic on the extent."""
     for start in _candidates(span.start):
         if bounds.same(movement.slice_span(extent, start, start, span.step).start, span.start):
             stops = _candidates(total(span.start, product(span.step, span.count)), span.count)
             # Going backward, ONNX Runtime reads a huge stop as "to the beginning".
-            for stop in (s for s in stops if span.step.payload > 0 or s.payload < 2**31 - 1):
+            for stop in (s for s in stops if span.step.payload > 0 or s.payload < INT32_MAX):
                 if bounds.same(
                     movement.slice_span(extent, start, stop, span.step).count, span.count
                 ):
@@ -26,8 +48,7 @@ def slice_bounds(span: Span, extent: Expr) -> tuple[Expr, Expr]:
     stop = total(start, product(span.step, span.count))
     if bounds.below(ZERO, span.step):
         return start, const(INT64_MAX) if bounds.at_most(extent, stop) else stop
-    # Going backward, a stop of -1 would mean the last element.
-    return start, algebra.where(algebra.less(stop, ZERO), const(-INT64_MAX), stop)
+    return start, algebra.where(algebra.less(stop, ZERO), _before_first(extent), stop)
 
 
 def _candidates(bound: Expr, *others: Expr) -> Iterator[Expr]:

@@ -11,8 +11,10 @@ class Target:
     has_scatters: bool = True
     # Whether its ScatterND loses updates when it reduces into one row from two threads.
     rows_race: bool = True
-    # Whether to make the last of repeated rows win in a plain ScatterND, which ONNX leaves open.
+    # Whether the last of repeated updates must win. ONNX forbids them, so the others are left out.
     orders_repeats: bool = False
+    # Whether an overwrite of single elements may stay one ScatterElements, as its source has it.
+    keeps_element_writes: bool = True
     # Whether a minimum or maximum must keep a NaN, which ONNX leaves open too.
     keeps_nan: bool = False
     # onnxscript's optimizer can drop the reduction of a ScatterND.
@@ -30,7 +32,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("onnxruntime"),
-        Target("openvino", rows_race=False),
+        Target("openvino", rows_race=False, keeps_element_writes=False),
         Target("no-scatter", has_scatters=False),
     )
 }

@@ -34,6 +34,9 @@ def inline_functions(
 
         for function in filter(criteria or bool, model.functions.values()):
             _forget_shapes(function.all_nodes())
+            # ONNX Runtime reads a body at the model's opsets. In a valid model that is the same.
+            for domain, version in function.opset_imports.items():
+                function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
         InlinePass(criteria)(model)
 
 
@@ -101,8 +104,12 @@ def is_used(value: onnx_ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
+def is_dead(node: onnx_ir.Node) -> bool:
+    return node.graph is not None and not any(map(is_used, node.outputs))
+
+
 def remove_if_dead(node: onnx_ir.Node) -> None:
-    if node.graph is not None and not any(map(is_used, node.outputs)):
+    if is_dead(node):
         detach(node)
 
 

@@ -1,6 +1,7 @@
 """The elementwise ONNX operators that can run inside an indexing loop."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import ml_dtypes
@@ -113,6 +114,11 @@ def _clip(call: Call, value: Expr, *limits: Expr) -> Expr:
     low, high = (
         next(given) if call.has(k) else const(defaults[k - 1], value.dtype) for k in (1, 2)
     )
+    if is_float:  # ONNX Runtime ignores a limit that is NaN
+        low, high = (
+            where(algebra.is_nan(limit), const(far, value.dtype), limit)
+            for limit, far in ((low, -math.inf), (high, math.inf))
+        )
     return minimum(maximum(value, low), high)
 
 

@@ -1,7 +1,7 @@
 """ONNX's gathers and scatters."""
 
 from strew.errors import DTypeError, InputError, ModelError
-from strew.frontends.onnx.call import Call, Lowering, fixed
+from strew.frontends.onnx.call import Call, Lowering, NotDescribed, fixed
 from strew.ir import algebra, dtypes, indexing, movement, reductions
 from strew.ir.expr import Buffer, Shape, const, load, variables
 from strew.ir.facts import element
@@ -35,7 +35,10 @@ def _scatter(call: Call, selection: Selection) -> Write:
     name = call.attribute("reduction", "none")
     if name not in REDUCTIONS:
         raise ModelError(f"the reduction {name!r} is not one of {', '.join(REDUCTIONS)}")
-    return indexing.write(call.tensor(0), selection, call.tensor(2), REDUCTIONS[name])
+    data = call.tensor(0)
+    if call.program.is_for_graph and name != "none" and dtypes.kind(data.dtype) == "complex":
+        raise NotDescribed(data.rank)  # ONNX's arithmetic operators take no complex numbers
+    return indexing.write(data, selection, call.tensor(2), REDUCTIONS[name])
 
 
 def _gather(call: Call) -> Read:

@@ -1,5 +1,6 @@
 """The ONNX operators that build shapes and indices, or only move data."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from strew.errors import InputError
@@ -133,18 +134,27 @@ def _slice(call: Call) -> Read:
     if not len(starts) == len(stops) == len(steps) == len(axes) == len(set(axes)):
         raise InputError("starts, ends, axes and steps do not match")
     spans = {
-        axis: movement.slice_span(source.shape[axis], start, _open_end(stop, step), step)
+        axis: _span(source.shape[axis], start, stop, step)
         for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True)
     }
     return replace(movement.take_spans(source, spans), requires=tuple(map(_nonzero, steps)))
 
 
-def _open_end(stop: Expr, step: Expr) -> Expr:
+def _span(extent: Expr, start: Expr, stop: Expr, step: Expr) -> Span:
+    stop = _open_end(extent, stop, step)
+    if step.op is not Op.CONST:  # a longer step selects the same, and could overflow
+        reach = total(extent, ONE)
+        step = algebra.maximum(algebra.minimum(step, reach), difference(ZERO, reach))
+    return movement.slice_span(extent, start, stop, step)
+
+
+def _open_end(extent: Expr, stop: Expr, step: Expr) -> Expr:
     """ONNX Runtime reads the largest int32 or int64 as "to the end", in either direction."""
     if stop.op is not Op.CONST and not stop.has(Op.ITEM):
         return stop
-    is_open = algebra.any_of(equal(stop, const(n)) for n in (_INT32_MAX, dtypes.INT64_MAX))
-    far = where(algebra.less(step, ZERO), const(dtypes.INT64_MIN), const(dtypes.INT64_MAX))
+    marks = (_INT32_MAX,) if bounds.below(ZERO, step) else (_INT32_MAX, dtypes.INT64_MAX)
+    is_open = algebra.any_of(equal(stop, const(mark)) for mark in marks)
+    far = where(algebra.less(step, ZERO), difference(const(-1), extent), extent)
     return where(is_open, far, stop)
 
 
@@ -174,22 +184,30 @@ def _concat(call: Call) -> Read:
     return movement.concatenate(parts, normalize_axis(call.attribute("axis", 1), parts[0].rank))
 
 
-def _count(call: Call) -> Read:
-    """The sum of a whole mask is the number of its positions, if those have been listed."""
-    source = mask = call.tensor(0)
-    while call.program.count_of(mask) is None or mask.dtype != dtypes.BOOL:
+def summed_masks(call: Call) -> Iterator[Buffer]:
+    """The masks whose set elements a ReduceSum counts: one mask, in each shape that it had."""
+    mask = call.tensor(0)
+    if mask.dtype != dtypes.INT64 or call.axes(1, "axes"):
+        return
+    while not call.attribute("noop_with_empty_axes", 0):
+        if mask.dtype == dtypes.BOOL:
+            yield mask
         view = call.program.definition(mask)
         if view is None or view.origin.op_type not in ("Cast", "Flatten", "Reshape"):
-            raise NotDescribed
+            return
         inner = view.operands[0]
         # A cast from bool keeps the count. One to bool, from another type, does not keep the sum.
         if not isinstance(inner, Buffer) or inner.dtype not in (mask.dtype, dtypes.BOOL):
-            raise NotDescribed
+            return
         mask = inner
-    sums_all = not call.axes(1, "axes") and not call.attribute("noop_with_empty_axes", 0)
-    if not (sums_all and source.dtype == dtypes.INT64 and (count := call.program.count_of(mask))):
+
+
+def _count(call: Call) -> Read:
+    """The sum of a whole mask is the number of its positions, if those have been listed."""
+    count = next(filter(None, map(call.program.count_of, summed_masks(call))), None)
+    if count is None:
         raise NotDescribed
-    return Read((ONE,) * source.rank * call.attribute("keepdims", 1), count)
+    return Read((ONE,) * call.tensor(0).rank * call.attribute("keepdims", 1), count)
 
 
 # These read only their operand's shape.

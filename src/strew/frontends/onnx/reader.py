@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import onnx
 import onnx_ir
 
 from strew.errors import ModelError, StrewError, at_node, root_cause
-from strew.frontends.onnx import bodies, editing, inference
+from strew.frontends.onnx import bodies, editing, inference, maps
 from strew.frontends.onnx.call import Call, Lowering, NotDescribed, label_of
 from strew.frontends.onnx.elementwise import ELEMENTWISE, REAL
 from strew.frontends.onnx.graphs import captured, fed_inputs, is_op, subgraphs
@@ -37,7 +37,7 @@ _MAX_EXTENT_SIZE = 150
 class Extension(Protocol):
     """Lowers the nodes that an exporter left for Strew.
 
-    The exporter also vouches that inputs' dimensions with one name are equal.
+    With one, inputs' dimensions with one name are read as equal: see `Reader.twins`.
     """
 
     def takes(self, node: onnx_ir.Node) -> bool: ...
@@ -47,6 +47,14 @@ class Extension(Protocol):
 
     def lower(self, call: Call) -> Sequence[Buffer]:
         """Add the node's statements to the program, and give its results."""
+
+
+class Twin(NamedTuple):
+    """An input's axis that was given the extent of another input's, which a run must confirm."""
+
+    input: onnx_ir.Value
+    axis: int
+    extent: Expr
 
 
 class Reader:
@@ -69,6 +77,7 @@ class Reader:
         self._functions = [onnx_ir.serde.serialize_function(f) for f in model.functions.values()]
         self.values: dict[onnx_ir.Value, Value] = {}
         self.tensors: dict[Value, onnx_ir.TensorProtocol] = {}  # constants, and inputs' defaults
+        self.twins: list[Twin] = []
         self.model, self._probe = model, probe
         self._types: dict[Value, onnx.TypeProto] = {}  # of the values that are not buffers
         self._read_graph(model.graph)
@@ -90,6 +99,8 @@ class Reader:
         for declared in fed_inputs(self.model):
             value = self._declare(declared, _declared_type(declared), inference.ExtentNames(named))
             if self._extension and isinstance(value, Buffer):
+                axes = enumerate(value.shape)
+                self.twins += [Twin(declared, axis, n) for axis, n in axes if n in named]
                 named |= _dimension_names(declared, value)
             self.program.inputs.append(value)
             if declared.const_value is not None:
@@ -300,7 +311,7 @@ def _dimension_names(declared: onnx_ir.Value, buffer: Buffer) -> dict[Expr, str]
 
 def _declared_type(value: onnx_ir.Value, with_shape: bool = True) -> onnx.TypeProto | None:
     if value.type is None:
-        return None
+        return maps.hidden_type(value)
     declared: onnx.TypeProto = onnx_ir.serde.serialize_value(value).type
     if declared.HasField("tensor_type") and not with_shape:
         declared.tensor_type.ClearField("shape")
