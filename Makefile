@@ -25,8 +25,9 @@ bench: .venv/installed-bench .venv/paddle/installed
 	$(BIN)/python benchmarks/export.py
 	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/array_costs.py
-	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/pip install --quiet --upgrade --target .venv/peers --group numba
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --target .venv/peers torch-scatter
+	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/cluster.py
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/arrays.py --chart docs/arrays.svg
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/drop_in.py
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/interfaces.py --match '^(?!Paddle)'

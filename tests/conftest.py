@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 import strew  # noqa: F401  (turns ONNX Runtime's telemetry off before anything loads it)
 from strew.arrays import plans
 from strew.backends.cpu import kernel, long_groups, machine, schedules, sorting, tiling
+from strew.backends.shared import grouped
 
 # Triton reads this as it is imported. With a GPU, `make gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -65,6 +66,7 @@ def low_thresholds(monkeypatch, fresh_plans):
     monkeypatch.setattr(machine, "_MAX_GROUP", 4)
     monkeypatch.setattr(schedules, "_SHORT_SUM", 16)
     monkeypatch.setattr(schedules, "_CACHED_ELEMENTS", 2)
+    monkeypatch.setattr(grouped, "_RUN", 2)
     monkeypatch.setattr(long_groups, "STRETCH", 2)
     monkeypatch.setattr(machine.Cpu, "piece", 4)
     monkeypatch.setattr(machine.Cpu, "long_group", 12)

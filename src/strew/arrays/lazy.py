@@ -154,7 +154,8 @@ def _ids(
     if (ids is None) == (offsets is None):
         raise InputError(f"segments must be given by either {name} or offsets")
     if offsets is not None:
-        interpreter.check_offsets(offsets := np.asarray(offsets), sum(chunks))
+        offsets = operands.as_array(offsets, "offsets").copy()
+        interpreter.check_offsets(offsets, sum(chunks))
         positions = da.arange(sum(chunks), chunks=(chunks,))
         ids = positions.map_blocks(partial(np.searchsorted, offsets[1:], side="right"), dtype=INT64)
         size = agreed(size, len(offsets) - 1)

@@ -132,9 +132,9 @@ class CpuScatter(ScatterRunner):
 
     def _affordable_copies(self, updates: int, rows: int, size: int) -> int:
         scatter = self._scatter
-        kept = sum(
-            a.widened().dtype.itemsize for a in scatter.reduce.accumulators(scatter.out.dtype)
-        )
+        # A long sum gets the copies that a short one would, since a sort would cost far more.
+        accumulators = replace(scatter.reduce, is_long=False).accumulators(scatter.out.dtype)
+        kept = sum(accumulator.widened().dtype.itemsize for accumulator in accumulators)
         allowed = size * scatter.out.dtype.itemsize + updates * _SCRATCH_BYTES_PER_UPDATE
         return allowed // (size * kept + rows * 4 * scatter.reduce.averages)
 

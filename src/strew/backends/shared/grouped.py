@@ -11,12 +11,15 @@ from strew.backends.shared.machine import Filler, Machine
 from strew.ir import algebra, facts, host
 from strew.ir.algebra import cast, floordiv
 from strew.ir.dtypes import INT64
-from strew.ir.expr import ONE, Buffer, Expr, Op, const, load, variable, variables
+from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, const, load, variable, variables
 from strew.ir.host import Env
 from strew.ir.polynomial import difference, product, total
-from strew.ir.reductions import Accumulator
+from strew.ir.reductions import Accumulator, identity_of
 from strew.ir.rows import Rows
 from strew.ir.statements import Gather
+
+# A piece is summed in runs of so many terms, as few as in NumPy's pairwise sum.
+_RUN = 16
 
 
 class Grouped:
@@ -119,28 +122,30 @@ class _Lowered:
         rank, size = variable(-1, grouping.count), difference(stop, start)
         totals = []
         for accumulator in reduce.accumulators(scatter.out.dtype):
-            combine = accumulator.combine
-            wide = accumulator.for_long_sums() if self._machine.doubles_long_sums else accumulator
-            first, stretches = start, []
-            for level, partial in reversed(list(enumerate(self._partials_of(wide), 1))):
-                length = const(self._machine.piece**level)
-                lowest, pieces = (floordiv(n, length) for n in (first, difference(stop, first)))
-                stretches.append((partial, lowest, total(lowest, pieces)))
-                first = total(first, product(pieces, length))
-            # The shortest come first: added to a long sum, they would be rounded away.
+            combine, wide = accumulator.combine, self._for_pieces(accumulator)
+            first, pieces = start, wide.identity
+            for level, partial in reversed(list(enumerate(self._partials_of(accumulator), 1))):
+                length, slot = const(self._machine.piece**level), variable(-1, partial.shape[0])
+                lowest, count = (floordiv(n, length) for n in (first, difference(stop, first)))
+                piece = load(partial, [slot, *along.values()])
+                pieces = algebra.fold(combine, pieces, slot, lowest, total(lowest, count), piece)
+                first = total(first, product(count, length))
             running = (
                 accumulator.lift(scatter.base) if scatter.include_self else accumulator.identity
             )
             term = accumulator.lift(self._term(rank, along, dict(enumerate(place))))
             running = algebra.fold(combine, running, rank, first, stop, term, self._in_lanes)
-            for partial, lowest, end in reversed(stretches):
-                slot = variable(-1, partial.shape[0])
-                piece = load(partial, [slot, *along.values()])
-                running = algebra.fold(combine, cast(running, wide.dtype), slot, lowest, end, piece)
-            totals.append(cast(running, accumulator.dtype))
+            if self._form.levels:  # the rest is summed by itself, or it would be rounded away
+                pieces = cast(pieces, accumulator.dtype)
+                pieces = algebra.case(algebra.less(start, first), pieces, accumulator.identity)
+                running = algebra.apply(combine, running, pieces)
+            totals.append(running)
         count = total(size, const(scatter.include_self))
         result = reduce.finish(totals, count, scatter.out.dtype)
         return result if scatter.include_self else algebra.case(is_hit, result, scatter.base)
+
+    def _for_pieces(self, accumulator: Accumulator) -> Accumulator:
+        return accumulator.for_long_sums() if self._machine.doubles_long_sums else accumulator
 
     def _partials_of(self, accumulator: Accumulator) -> list[Buffer]:
         partials: list[Buffer] = []
@@ -152,7 +157,8 @@ class _Lowered:
         """The reduction of each whole piece of each group, in the slot where it starts."""
         rows, grouping, piece = self._rows, self._grouping, self._machine.piece
         keys, length = grouping.pieces(level), const(piece**level)
-        out = Buffer("partial", accumulator.dtype, [*keys.shape, *(v.extent for v in rows.axes)])
+        wide = self._for_pieces(accumulator)
+        out = Buffer("partial", wide.dtype, [*keys.shape, *(v.extent for v in rows.axes)])
         slot, *along = variables(out.shape)
         key = load(keys, [slot])
         begin, end = (cast(load(grouping.offsets, [k]), INT64) for k in (key, total(key, ONE)))
@@ -169,10 +175,17 @@ class _Lowered:
             step = variable(-1, smaller.shape[0])
             start = floordiv(start, const(piece ** (level - 1)))
             term = load(smaller, [step, *along])
-        stop = algebra.where(is_whole, total(start, const(piece)), start)
-        value = algebra.fold(
-            accumulator.combine, accumulator.identity, step, start, stop, term, self._in_lanes
-        )
+        combine, identity = accumulator.combine, identity_of(accumulator.combine, term.dtype)
+        if self._in_lanes or piece <= _RUN or combine is not Op.ADD:
+            stop = algebra.where(is_whole, total(start, const(piece)), start)
+            value = algebra.fold(combine, identity, step, start, stop, term, self._in_lanes)
+            value = cast(value, wide.dtype)
+        else:
+            run = variable(-2, const(piece // _RUN))
+            first = total(start, product(run, const(_RUN)))
+            value = algebra.fold(combine, identity, step, first, total(first, const(_RUN)), term)
+            runs = algebra.where(is_whole, run.extent, ZERO)
+            value = algebra.fold(combine, wide.identity, run, ZERO, runs, cast(value, wide.dtype))
         self._partials[out] = Filler(
             Gather(out, value), self._machine, product(*rows.scatter.extents)
         )
