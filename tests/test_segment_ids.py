@@ -157,3 +157,10 @@ def test_ids_of_each_element_and_unsigned_ones_are_dropped():
 
 def test_gather_csr_takes_empty_input():
     assert torch_scatter.gather_csr(torch.empty(0, 3), torch.empty(0).long()).shape == (0, 3)
+
+
+def test_the_drop_in_refuses_what_has_no_meaning():
+    with pytest.raises(ValueError, match="floating point"):
+        torch_scatter.scatter_std(torch.tensor(X) * 1j, torch.tensor(GOOD))
+    with pytest.raises(ValueError, match="at least 1 axis"):
+        torch_scatter.segment_coo(torch.tensor(X), torch.tensor(0))

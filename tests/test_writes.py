@@ -135,6 +135,14 @@ def test_a_cache_is_written_in_place(lines, count, writes):
     assert len(writes) == count
 
 
+def test_two_halves_of_one_cache_are_written_in_place(writes):
+    program, _ = function_of(["x[i] = y[i] + 1", "y[i] = x[i] * 2"], [])
+    ours, theirs = torch.arange(32.0).view(2, 4, 4).repeat(2, 1, 1, 1)
+    torch.compile(program, backend="strew")(*ours, torch.tensor([3, 1]))
+    program(*theirs, torch.tensor([3, 1]))
+    assert len(writes) == 2 and torch.equal(ours, theirs)
+
+
 def test_a_bad_index_before_a_write_stops_the_write(writes):
     program, _ = function_of(["t = y[i + 9]", "x[i] = 0"], ["t"])
     args = arguments()

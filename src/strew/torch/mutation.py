@@ -1,6 +1,5 @@
 """A program's writes to its inputs, which PyTorch has turned into copies of the whole input."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -31,17 +30,14 @@ def mutations(module: GraphModule) -> dict[Node, Node]:
 
 def write_in_place(module: GraphModule) -> GraphModule:
     """A scatter that gives an input its new value goes to the input itself, as into a cache."""
-    device, aliases = device_of(module.graph), defaultdict(list)
-    for node in module.graph.nodes:
-        aliases[memory_of(node)].append(node)
-    changes = mutations(module)
+    device, changes = device_of(module.graph), mutations(module)
     for source, write in changes.items():
         if not _can_write(write, source):
             continue
         # PyTorch sets the inputs one after another, and may set another one from this result.
         copies = [new for new in changes.values() if memory_of(new) == memory_of(write)]
         is_ours = len(copies) == 1 and role_of(write, device) is Role.INDEXING
-        if is_ours and _is_last_reader(write, aliases[memory_of(source)]):
+        if is_ours and _is_last_reader(write, source):
             write.target = _SUBSCRIPTED.get(name_of(write)) or _Lowered(write)
     return module
 
@@ -65,10 +61,15 @@ def _can_write(write: Node, source: Node) -> bool:
     return name in INDEXING and name.startswith(_LOWERED) and has_tensors_only
 
 
-def _is_last_reader(write: Node, views: list[Node]) -> bool:
+def _is_last_reader(write: Node, source: Node) -> bool:
     """Whether nothing after the write reads the old values, through any of their views."""
-    readers = (user for view in views for user in view.users if name_of(user) != "sym_size.int")
-    return not any(write < reader for reader in readers)
+    views = [source]
+    for view in views:
+        readers = [user for user in view.users if name_of(user) != "sym_size.int"]
+        if any(write < reader for reader in readers):
+            return False
+        views += [reader for reader in readers if memory_of(reader) == memory_of(source)]
+    return True
 
 
 def _written(x: Any, dim: int, key: Any, values: Any, adds: bool = False) -> Any:

@@ -20,7 +20,8 @@ def scatter_std(
     unbiased: bool = True,
 ) -> Tensor:
     """`out` takes in the squared distances from the mean, and is not the result."""
-    src = src if src.is_floating_point() else src.float()
+    src = src if src.is_floating_point() or src.is_complex() else src.float()
+    _check_floats(src)
     if out is None:
         return computed("std", src, index, dim, dim_size, int(unbiased))
     divisor = (counts(src, index, dim, out.size(dim)) - int(unbiased)).clamp(min=1).to(src.dtype)
