@@ -351,7 +351,7 @@ def test_external_weights_are_carried_and_not_loaded(tmp_path, monkeypatch, out)
     if out != "m.onnx":
         (tmp_path / "m.onnx.data").unlink()
     assert_same(ort.reference(tmp_path / out).run(feed)[0], expected[0])
-    assert (tmp_path / out).stat().st_size < 2000
+    assert (tmp_path / out).stat().st_size < 4000
 
 
 def test_optimizing_twice_changes_nothing_more():

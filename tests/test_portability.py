@@ -123,7 +123,8 @@ def test_huge_slice_bounds_and_steps(start, stop, step, static):
     model = build(body, feed, constants=constants, static=static)
     result = optimized(model)
     assert_right_everywhere(result, model, feed)
-    assert all(abs(onnx.numpy_helper.to_array(c)).max() < 2**31 for c in result.graph.initializer)
+    for numbers in map(onnx.numpy_helper.to_array, result.graph.initializer):
+        assert (numbers.astype(np.int32) == numbers.clip(1 - 2**31, 2**31 - 1)).all()
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "no-scatter"])

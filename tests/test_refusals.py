@@ -61,6 +61,14 @@ def test_the_checks_of_work_that_is_removed(body, bad):
     assert_refuses_too(build(body, good, constants=constants), good, bad)
 
 
+def test_updates_of_an_unknown_rank():
+    good = {"x": ones(5, 3), "i": np.array([[1], [1]]), "u": ones(2, 3)}
+    model = build('y = ScatterND<reduction = "add">(x, i, u)', good)
+    for declared in model.graph.input:
+        declared.type.tensor_type.ClearField("shape")
+    assert_refuses_too(model, good, {"u": ones(3, 2)})
+
+
 def test_a_mask_that_selects_beyond_the_data():
     body = """p = NonZero(m)  i = Transpose(p)  n = Shape<end = 1>(i)  u = Expand(v, n)
         y = ScatterND(x, i, u)"""

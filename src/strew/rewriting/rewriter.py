@@ -238,7 +238,14 @@ class Rewriter:
             self._note(node, statement, f"kept: {_SETTLED if self._is_settled(node) else unknown}")
             return None
         self._note(node, statement, "rewritten as ScatterElements" + _RACE * is_racy)
-        return functools.partial(unranked.as_safe_elements, self._build, node, dtype)
+
+        def emit() -> onnx_ir.Value:
+            if node.op_type == "ScatterND":
+                misfits = unranked.misfits(self._build, node)
+                self._guards.forbid(misfits, statement, "the updates have the wrong shape")
+            return unranked.as_safe_elements(self._build, node, dtype)
+
+        return emit
 
     def _sweep(self, sweep: Sweep) -> onnx_ir.Value:
         values = self._emit.tensor(sweep.value, sweep.domain)

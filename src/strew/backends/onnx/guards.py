@@ -90,15 +90,16 @@ class Guards:
         return build("GatherND", functools.reduce(functools.partial(build, "Add"), zeros), [0, 0])
 
     def tie(self, node: onnx_ir.Node, zero: Value, may_copy: bool = False) -> None:
-        """Make a node's first input wait for the checks."""
-        build, source = self._emit.build, node.inputs[0]
+        """Make a node wait for the checks. A scatter's data stays free to be written in place."""
+        position = int(node.op_type in ("ScatterND", "ScatterElements"))
+        build, source = self._emit.build, node.inputs[position]
         assert source is not None
         build.move_before(node)
         spare = (0, 1) if self._target.meets_onnxscript else ()  # for two unknown extents, again
         source = build.unsqueeze(source, *spare)
         shape = build("Add", build("Shape", source), zero)
         tied = build("Expand" if may_copy else "Reshape", source, shape)
-        node.replace_input_with(0, build.squeeze(tied, *spare))
+        node.replace_input_with(position, build.squeeze(tied, *spare))
         if is_detour(node, ["slowness", "lost_nan"]):  # its plain side may be read alone
             plain = node.attributes["else_branch"].as_graph().outputs[0].producer()
             assert plain is not None

@@ -10,6 +10,8 @@ from strew.ir.movement import Span
 from strew.ir.polynomial import product, total
 
 _MAX_CANDIDATES = 12
+# Before any axis begins, also in a runtime that clamps it to 32 bits or keeps only its low ones.
+_FAR_BACK = const(-(2**62) - INT32_MAX)
 
 
 def slice_bounds(span: Span, extent: Expr) -> tuple[Expr, Expr]:
@@ -30,7 +32,7 @@ def _is_beyond(bound: Expr) -> bool:
 
 def _before_first(extent: Expr) -> Expr:
     """Going backward, a stop of -1 would mean the last element."""
-    return polynomial.difference(const(-1), extent)
+    return const(-1 - extent.payload) if extent.op is Op.CONST else _FAR_BACK
 
 
 def _bounds(span: Span, extent: Expr) -> tuple[Expr, Expr]:

@@ -21,6 +21,15 @@ def as_safe_elements(build: Builder, node: onnx_ir.Node, dtype: DType | None) ->
     return result if casts is None else build.cast(result, computing_type(casts), casts)
 
 
+def misfits(build: Builder, node: onnx_ir.Node) -> Value:
+    """The axes on which a ScatterND's updates have the wrong extent. Flattening would hide them."""
+    data, indices, updates = (build("Shape", value) for value in node.inputs if value is not None)
+    row = build.slice(data, build.slice(indices, [-1]))
+    # The mark keeps shapes of different ranks from broadcasting.
+    expected = build.concat([build.slice(indices, [0], [-1]), row, [-1]])
+    return build("Not", build("Equal", build.concat([updates, [-1]]), expected))
+
+
 def _flattened(
     build: Builder, data: Value, indices: Value, updates: Value, attributes: dict[str, object]
 ) -> Value:
