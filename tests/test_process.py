@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import build
 
 import strew
 from strew.backends.cpu import jit
@@ -87,13 +88,13 @@ def test_threads_that_build_one_expression_get_one_node(monkeypatch):
         time.sleep(0.002)
         return create(*args)
 
-    def build(number):
+    def intern(number):
         together.wait()
         return expr.const(number)
 
     monkeypatch.setattr(expr.weakref.KeyedRef, "__new__", slowly)
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(build, [987_654_321] * 4))) == 1
+        assert len(set(pool.map(intern, [987_654_321] * 4))) == 1
 
 
 @alone
@@ -149,6 +150,13 @@ def test_arguments_and_results_can_be_resized(width, dtype):
         for tensor in (x, ids, result):
             tensor.resize_(10 * width)
         assert result[: 2 * width : width].tolist() == [2, 0]
+
+
+def test_a_sessions_input_can_be_resized():
+    feed = {"x": np.ones(3, "f"), "i": np.array([2, 0])}
+    session, x = strew.Session(build("y = GatherElements(x, i)", feed)), torch.arange(3.0)
+    assert session.run(None, feed | {"x": x})[0].tolist() == [2, 0]
+    assert len(x.resize_(9)) == 9
 
 
 def test_a_results_memory_is_used_again_only_when_it_is_free():

@@ -56,7 +56,10 @@ def as_given(rng, ids, size):
     way = rng.choice(["ids", "prepared", "open"])
     if way == "ids":
         return {"ids": ids, "size": size, "outside": "drop"}
-    return {"ids": strew.prepare(ids, size if way == "prepared" else None, outside="drop"), "size": size}
+    return {
+        "ids": strew.prepare(ids, size if way == "prepared" else None, outside="drop"),
+        "size": size,
+    }
 
 
 REDUCTIONS = "sum prod mean min max replace argmax logsumexp softmax".split()
@@ -142,7 +145,11 @@ def test_dropping_compiles_and_exports():
         summed = strew.propagate(x, source, target, outside="drop")
         return strew.segment_reduce(summed, source[:4], 3, "max", outside="drop")
 
-    args = torch.arange(12.0).view(4, 3), torch.tensor([1, -1, 0, 9, 3]), torch.tensor([0, 1, -2, 2, 2])
+    args = (
+        torch.arange(12.0).view(4, 3),
+        torch.tensor([1, -1, 0, 9, 3]),
+        torch.tensor([0, 1, -2, 2, 2]),
+    )
     expected = torch.tensor([[9.0, 10, 11], [3, 4, 5], [0, 0, 0]])
     assert torch.equal(function(*args), expected)
     assert torch.equal(torch.compile(function, backend="strew", fullgraph=True)(*args), expected)
@@ -152,7 +159,9 @@ def test_dropping_compiles_and_exports():
 def test_ids_of_each_element_and_unsigned_ones_are_dropped():
     values, ids = np.arange(6).reshape(2, 3), np.array([[0, -1, 1], [5, 0, 1]])
     assert strew.segment_reduce(values, ids, 2, axis=1, outside="drop").tolist() == [[0, 2], [4, 5]]
-    assert strew.segment_reduce([1, 2], np.uint64([2**64 - 1, 0]), 1, outside="drop").tolist() == [2]
+    assert strew.segment_reduce([1, 2], np.uint64([2**64 - 1, 0]), 1, outside="drop").tolist() == [
+        2
+    ]
 
 
 def test_gather_csr_takes_empty_input():

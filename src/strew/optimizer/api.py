@@ -14,6 +14,7 @@ from strew.backends.onnx.builder import is_emitted
 from strew.backends.onnx.targets import Target, target_named
 from strew.errors import ModelError, root_cause
 from strew.files import references
+from strew.frontends.onnx import maps
 from strew.frontends.onnx.indexing import SCATTERS
 from strew.frontends.onnx.loading import ModelSource
 from strew.optimizer import saving, suspects, training, verification
@@ -62,6 +63,7 @@ def optimize(
     except onnx_ir.serde.SerdeError as error:  # such as a note that is not UTF-8
         raise ModelError(f"the model is damaged: {root_cause(error)}") from error
     _drop_repeated_notes(proto)
+    maps.restore(proto)
     proto.training_info.extend(source.training_info)
     del source  # a second copy of every weight
     checked = Verification(False, "Not verified: verification was turned off.")

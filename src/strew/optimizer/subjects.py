@@ -1,7 +1,6 @@
 """The models that verification runs, and what runs them."""
 
 import functools
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +16,6 @@ from strew.runtime import ort
 from strew.runtime.session import Session
 
 Run = Callable[[Mapping[str, Any]], list[Any]]
-
-_NO_TYPE = re.compile(r"MLDataType for: \S+ is not currently registered")
 
 
 @dataclass(frozen=True)
@@ -63,12 +60,7 @@ class Judge:
             try:
                 return self._subject.in_onnx_runtime(feed)
             except StrewError as error:
-                if not may_lack_kernels or not is_unsupported(error):
+                if not may_lack_kernels or not ort.lacks_kernel(error):
                     raise
                 self.uses_strew = True
         return self._subject.in_strew(feed)
-
-
-def is_unsupported(error: StrewError) -> bool:
-    """Whether ONNX Runtime failed on a valid model, for want of a kernel or a type."""
-    return ort.lacks_kernel(error) or bool(_NO_TYPE.search(str(error)))

@@ -14,9 +14,9 @@ from strew.checking.samples import Sampler
 from strew.errors import MismatchError, StrewError
 from strew.frontends.onnx import editing
 from strew.optimizer.report import Verification
-from strew.optimizer.subjects import Judge, Subject, is_unsupported
+from strew.optimizer.subjects import Judge, Subject
 from strew.optimizer.trials import Trial, Trials
-from strew.runtime import interface, plan
+from strew.runtime import interface, ort, plan
 
 _HOW_TO_SUPPLY = "Supply {} with --inputs FILE.npz, or inputs= in Python."
 _RERUNS = 8  # a random flag can come out the same by chance
@@ -99,7 +99,7 @@ class _Verifier:
         try:
             return self._judge(feed)
         except StrewError as error:
-            if is_unsupported(error):
+            if ort.lacks_kernel(error):
                 raise _Unrunnable(f"{self._original.name} cannot be run: {error}") from error
             raise
 
@@ -108,7 +108,7 @@ class _Verifier:
         try:
             results = self._other_judge(trial.feed, may_lack_kernels)
         except StrewError as error:
-            if may_lack_kernels and is_unsupported(error):
+            if may_lack_kernels and ort.lacks_kernel(error):
                 raise _Unrunnable(f"{self._other.name} cannot be run: {error}") from error
             raise MismatchError(
                 f"{self._other.name} fails on {trial}, but {self._original.name} runs: {error}"

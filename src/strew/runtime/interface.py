@@ -89,8 +89,8 @@ class Input:
     def _converted(self, given: Any) -> Any:
         assert self.dtype is not None
         try:
-            array = np.asarray(given.numpy() if hasattr(given, "is_tensor") else given)
-        except (TypeError, ValueError, RuntimeError) as error:
+            array = _as_array(given)
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
             raise DTypeError(f"{self.subject} must be an array: {error}") from error
         # Python's numbers have no width of their own, so they take the model's.
         is_python = isinstance(given, list | tuple | int | float) and not isinstance(
@@ -102,6 +102,12 @@ class Input:
             except OverflowError as error:
                 raise DTypeError(f"{self.subject} must be {self.dtype}: {error}") from error
         return array
+
+
+def _as_array(given: Any) -> Any:
+    if hasattr(given, "untyped_storage"):  # NumPy's usual way would forbid resizing the tensor
+        return np.from_dlpack(given)
+    return np.asarray(given.numpy() if hasattr(given, "is_tensor") else given)
 
 
 def inputs_of(model: onnx_ir.Model) -> dict[str, Input]:

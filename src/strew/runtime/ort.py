@@ -36,7 +36,9 @@ _FATAL_ONLY = 4
 # Every supported release takes this opset and this file format, which holds all operators.
 _SAFE_OPSET, _IR_VERSION = 22, 10
 _BAD_INDEX = re.compile(r"out of data bounds|invalid ind(ex|ice)|out of range value", re.IGNORECASE)
-_NO_KERNEL = re.compile(r"not supported with|could not find an implementation", re.IGNORECASE)
+_NO_KERNEL = re.compile(
+    r"not supported with|could not find an implementation|MLDataType for: \S+ is not", re.IGNORECASE
+)
 _FAILED_NODE = re.compile(r"running (\S+) node\. Name:'(.*?)' Status Message: (.*)", re.DOTALL)
 _SOURCE_LOCATION = re.compile(r"/\S+\.(?:cc|h):\d+ .*? was false\. ")
 

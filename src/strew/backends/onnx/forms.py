@@ -105,7 +105,9 @@ class Forms:
         if self._guards_nan(scatter):
             return self._reduced(scatter)
         if combine is None or is_distinct or not self._target.rows_race:
-            return self._moved(scatter, ordered and not is_distinct and not combine)
+            is_fill = not scatter.value.variables
+            ordered &= not (is_distinct or combine or (is_fill and self._target.takes_repeats))
+            return self._moved(scatter, ordered)
         return self._reduced(scatter)
 
     def _between_casts(self, scatter: Scatter, ordered: bool) -> Form:
@@ -164,7 +166,7 @@ class Forms:
         )
 
     def _drops_repeats(self, view: Rows) -> bool:
-        is_kept = self._target.keeps_element_writes and view.width is ONE
+        is_kept = self._target.takes_repeats and view.width is ONE
         return self._target.orders_repeats and not is_kept
 
     def _reduced(self, scatter: Scatter) -> Form:

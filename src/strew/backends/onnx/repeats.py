@@ -16,13 +16,31 @@ def without_repeats(emit: Emitter, scatter: Scatter, plain: Plain) -> Value:
     """`plain` is the form for a scatter whose places are distinct."""
     table = Table(emit, scatter)
     if len(table.counting) == len(table.rows.key_axes) == 1:
-        return plain(emit, _winners(table))
+        return _written(table, plain)
 
     def flattened(emit: Emitter, whole: Scatter) -> Value:
         table = Table(emit, whole)
-        return table.result(plain(emit, _winners(Table(emit, _as_table(table)))))
+        return table.result(_written(Table(emit, _as_table(table)), plain))
 
     return on_whole_rows(emit, scatter, flattened)
+
+
+def _written(table: Table, plain: Plain) -> Value:
+    """Most ids never repeat, and then the updates need not be picked and copied."""
+    emit, build, last = table.emit, table.emit.build, _last_updates(table)
+    if table.count.op is table.height.op is Op.CONST:
+        return plain(emit, _winners(table, last))
+    return build.branch(
+        build("Not", build.any(build("Not", _wins(table, last)))),
+        lambda: [plain(emit, table.scatter)],
+        lambda: [plain(emit, _winners(table, last))],
+    )[0]
+
+
+def _wins(table: Table, last: Value) -> Value:
+    """For each update, whether it is the last of its row."""
+    build, count = table.emit.build, table.emit.number(table.count)
+    return build("Equal", build.pick(last, table.ids(wrapped=False)), build.count_to(count))
 
 
 def _as_table(table: Table) -> Scatter:
@@ -37,10 +55,10 @@ def _as_table(table: Table) -> Scatter:
     return Scatter(out, facts.element(base), domain, coords, facts.element(updates))
 
 
-def _winners(table: Table) -> Scatter:
+def _winners(table: Table, last: Value) -> Scatter:
     """The scatter without the updates that a later one overwrites."""
     emit, build, scatter = table.emit, table.emit.build, table.scatter
-    (var,), (axis,), last = table.counting, table.rows.key_axes, _last_updates(table)
+    (var,), (axis,) = table.counting, table.rows.key_axes
     is_fixed = table.count.op is table.height.op is Op.CONST
     if is_fixed:
         # Shapes stay fixed if some rows without an update are written too, with their own values.
@@ -49,8 +67,7 @@ def _winners(table: Table) -> Scatter:
         picked = emit.named(picks, dtypes.INT64, [count])
     else:
         ids = table.ids(wrapped=False)
-        wins = build("Equal", build.pick(last, ids), build.count_to(emit.number(table.count)))
-        picks = build.squeeze(build("NonZero", wins), 0)
+        picks = build.squeeze(build("NonZero", _wins(table, last)), 0)
         picked, rows = emit.named(picks, dtypes.INT64, [None]), build.pick(ids, picks)
     own = variable(var.payload, picked.shape[0])
     pick = load(picked, [own])

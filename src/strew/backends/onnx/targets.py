@@ -13,8 +13,9 @@ class Target:
     rows_race: bool = True
     # Whether the last of repeated updates must win. ONNX forbids them, so the others are left out.
     orders_repeats: bool = False
-    # Whether an overwrite of single elements may stay one ScatterElements, as its source has it.
-    keeps_element_writes: bool = True
+    # Whether a program's own overwrite may repeat an index where ONNX Runtime gets that right: for
+    # single elements, which it writes in order, and for a fill, whose order makes no difference.
+    takes_repeats: bool = True
     # Whether a minimum or maximum must keep a NaN, which ONNX leaves open too.
     keeps_nan: bool = False
     # onnxscript's optimizer can drop the reduction of a ScatterND.
@@ -32,7 +33,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("onnxruntime"),
-        Target("openvino", rows_race=False, keeps_element_writes=False),
+        Target("openvino", rows_race=False, takes_repeats=False),
         Target("no-scatter", has_scatters=False),
     )
 }

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from strew.errors import ModelError, root_cause
 from strew.frontends import downloads
-from strew.frontends.onnx import editing
+from strew.frontends.onnx import editing, maps
 from strew.frontends.onnx.graphs import subgraphs
 from strew.frontends.onnx.weights import attach, external_tensors, weights_folder
 
@@ -54,6 +54,7 @@ def load_model(source: ModelSource, folder: Path | None = None) -> onnx_ir.Model
     (proto, folder), subject = read_proto(source, folder), _subject(source)
     try:
         _make_dense(proto.graph)
+        maps.hide(proto)
         model = onnx_ir.serde.deserialize_model(proto)
         model.graph.sort()
     except (ValueError, TypeError, IndexError, onnx_ir.serde.SerdeError) as error:
