@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from strew.arrays import operands
-from strew.backends.cpu.memory import SMALL, Block, Memory
+from strew.backends.cpu.memory import Block, Memory
 from strew.ir.dtypes import Array, DType
 
-_HUGE_PAGES_FROM = 4 << 20  # as in NumPy
+# From this size on, a block gets huge pages, as in NumPy. Below it, malloc recycles a result.
+_LARGE = 4 << 20
 
 
 class _Storage:
@@ -29,7 +30,7 @@ class _Storage:
         self.address, self.size = self.storage.data_ptr(), size
         data = self.address, False
         self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 3}
-        if size >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+        if size >= _LARGE and hasattr(mmap, "MADV_HUGEPAGE"):
             skipped = -self.address % mmap.PAGESIZE
             start, length = ctypes.c_void_p(self.address + skipped), ctypes.c_size_t(size - skipped)
             _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
@@ -67,7 +68,7 @@ class TensorMemory(Memory):
         return _TensorBlock(size + size // 16 * varies)
 
     def result_maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        if math.prod(shape) * dtype.itemsize >= SMALL:
+        if math.prod(shape) * dtype.itemsize >= _LARGE:
             return self.maker(shape, dtype)
         like = torch.empty((), dtype=operands.torch_dtype(dtype), device="cpu")
         return functools.partial(like.new_empty, shape)

@@ -1,24 +1,23 @@
 """The processor, with its threads and its memory."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from strew.backends.cpu import sorting
+from strew.backends.cpu import schedules, sorting
 from strew.backends.cpu.kernel import Kernel
 from strew.backends.cpu.memory import Memory
-from strew.backends.cpu.schedules import CpuScatter
 from strew.backends.cpu.threads import Pool
 from strew.backends.shared.actions import Job, Runner
-from strew.backends.shared.machine import Machine, Sorter
+from strew.backends.shared.machine import Levels, Machine, Sorter
 from strew.backends.shared.nests import Nest
 from strew.ir.dtypes import Array, DType
 
-# A longer group is reduced in pieces. Threads can share those, and a sum keeps its digits.
-_MAX_GROUP = 2048
+# A hub has too large a share of the updates for threads to balance.
+_MIN_HUB = 4096
+_HUB_SHARE = 1 / 8
 
 
 @dataclass(unsafe_hash=True)
@@ -33,22 +32,21 @@ class Cpu(Machine):
         return Kernel(nest, self.pool)
 
     def scatter_runner(self) -> Callable[..., Any]:
-        return CpuScatter
+        return schedules.CpuScatter
 
     def sorter(self, count: int, groups: int, dtype: DType) -> Sorter:
         return sorting.Sorter(count, groups, dtype, self.pool, self.memory)
 
-    def piece_levels(self, count: int, groups: int, dtype: DType) -> Callable[[Array], int] | None:
-        lengths = (_MAX_GROUP * self.piece**level for level in itertools.count())
-        tests = [
+    def piece_levels(self, count: int, groups: int, dtype: DType) -> Levels | None:
+        if count <= schedules.SHORT_SUM:
+            return None
+        is_long, is_hub = (
             sorting.hub_test(groups, length, dtype, self.pool)
-            for length in itertools.takewhile(lambda length: length < count, lengths)
-        ]
-
-        def levels(offsets: Array) -> int:
-            return next((k for k, test in enumerate(tests) if not test(*[offsets] * 4)), len(tests))
-
-        return levels if tests else None
+            for length in (schedules.SHORT_SUM, max(_MIN_HUB, int(count * _HUB_SHARE)))
+        )
+        return lambda offsets: (
+            (is_hub(*[offsets] * 4), True) if is_long(*[offsets] * 4) else (0, False)
+        )
 
     def piece_keys(self, offsets: Array, count: int, size: int) -> Array:
         lasts = np.arange(size - 1, count, size, dtype=offsets.dtype)

@@ -12,7 +12,7 @@ from strew import process
 from strew.ir.dtypes import Array, DType
 
 _ALIGNMENT = 64
-SMALL = 128 * 1024  # the system allocator recycles these well enough
+_SMALL = 128 * 1024  # the system allocator recycles these well enough
 _MAX_BLOCKS = 64
 
 _lock = process.Lock()
@@ -51,7 +51,7 @@ class Memory:
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < SMALL:
+        if size < _SMALL:
             return np.empty(shape, dtype)
         if not self._recycles:
             block = self._block(size, varies=False)
@@ -59,7 +59,7 @@ class Memory:
         return _lock.call(self._recycled, shape, dtype, size)
 
     def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
-        is_small = math.prod(shape) * dtype.itemsize < SMALL
+        is_small = math.prod(shape) * dtype.itemsize < _SMALL
         return functools.partial(np.empty if is_small else self.empty, shape, dtype)
 
     def result_maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Any]:

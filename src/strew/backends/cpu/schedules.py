@@ -34,7 +34,7 @@ _UPDATES_PER_LARGE_COPY = 4
 _MAX_LARGE_CHUNKS = 4
 _SCRATCH_BYTES_PER_UPDATE = 16  # beyond the size of the result
 # A float32 sum of up to so many values is taken as it comes.
-_SHORT_SUM = 2048
+SHORT_SUM = 2048
 # A result this small stays in the nearest cache as float64, which costs less than a sample.
 _CACHED_ELEMENTS = 2048
 _WIDEST = (np.dtype(np.float64), np.dtype(np.complex128))
@@ -47,11 +47,11 @@ class CpuScatter(ScatterRunner):
         bind, scatter = self._pick(load), self._scatter
         if bind is None:  # its sort shows how long each group is
             return self._grouped_by(load.counting).bind(sizes)
-        is_short = self._is_injective or load.updates <= _SHORT_SUM or not load.width
+        is_short = self._is_injective or load.updates <= SHORT_SUM or not load.width
         if is_short or not scatter.reduce.drifts(scatter.out.dtype):
             return bind(sizes)
         is_cached = load.size <= min(_CACHED_ELEMENTS, load.updates * load.width // 4)
-        if is_cached or load.updates > load.rows * _SHORT_SUM:
+        if is_cached or load.updates > load.rows * SHORT_SUM:
             return self._long._schedule(load, sizes)
         # The arms are bound later, and must not keep this run's arrays alive until then.
         sizes = {symbol: n for symbol, n in sizes.items() if isinstance(symbol, Expr)}

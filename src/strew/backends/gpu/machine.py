@@ -11,7 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from strew.backends.gpu.kernel import Kernel
 from strew.backends.gpu.schedules import GpuScatter
 from strew.backends.shared.actions import Job, Runner
-from strew.backends.shared.machine import Machine, Sorter
+from strew.backends.shared.machine import Levels, Machine, Sorter
 from strew.backends.shared.nests import Nest
 from strew.ir.dtypes import Array, DType
 
@@ -61,12 +61,13 @@ class Gpu(Machine):
 
         return sort
 
-    def piece_levels(self, count: int, groups: int, dtype: DType) -> Callable[[Any], int] | None:
-        def levels(offsets: torch.Tensor) -> int:
+    def piece_levels(self, count: int, groups: int, dtype: DType) -> Levels | None:
+        def levels(offsets: torch.Tensor) -> tuple[int, bool]:
             if offsets not in _longest_groups:
                 _longest_groups[offsets] = int(offsets.diff().max())
             longest = _longest_groups[offsets]
-            return next(level for level in range(64) if longest <= _MAX_FOLD * self.piece**level)
+            found = next(level for level in range(64) if longest <= _MAX_FOLD * self.piece**level)
+            return found, found > 0
 
         return levels if count > _MAX_FOLD else None
 

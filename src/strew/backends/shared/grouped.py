@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from strew.backends.shared.actions import Action, Release, perform
 from strew.backends.shared.grouping import Column, Form, Grouping
 from strew.backends.shared.machine import Filler, Machine
-from strew.ir import algebra, facts, host
+from strew.ir import algebra, dtypes, facts, host
 from strew.ir.algebra import cast, floordiv
 from strew.ir.dtypes import INT64
 from strew.ir.expr import ONE, ZERO, Buffer, Expr, Op, const, load, variable, variables
@@ -18,8 +18,8 @@ from strew.ir.reductions import Accumulator, identity_of
 from strew.ir.rows import Rows
 from strew.ir.statements import Gather
 
-# A piece is summed in runs of so many terms, as few as in NumPy's pairwise sum.
-_RUN = 16
+# A piece is summed in runs of so many terms. NumPy's pairwise sum has runs of 16.
+_RUN = 32
 
 
 class Grouped:
@@ -122,27 +122,63 @@ class _Lowered:
         rank, size = variable(-1, grouping.count), difference(stop, start)
         totals = []
         for accumulator in reduce.accumulators(scatter.out.dtype):
-            combine, wide = accumulator.combine, self._for_pieces(accumulator)
-            first, pieces = start, wide.identity
-            for level, partial in reversed(list(enumerate(self._partials_of(accumulator), 1))):
-                length, slot = const(self._machine.piece**level), variable(-1, partial.shape[0])
-                lowest, count = (floordiv(n, length) for n in (first, difference(stop, first)))
-                piece = load(partial, [slot, *along.values()])
-                pieces = algebra.fold(combine, pieces, slot, lowest, total(lowest, count), piece)
-                first = total(first, product(count, length))
+            term = accumulator.lift(self._term(rank, along, dict(enumerate(place))))
+            first, bulk = self._bulk(accumulator, rank, term, start, stop, list(along.values()))
             running = (
                 accumulator.lift(scatter.base) if scatter.include_self else accumulator.identity
             )
-            term = accumulator.lift(self._term(rank, along, dict(enumerate(place))))
+            combine = accumulator.combine
             running = algebra.fold(combine, running, rank, first, stop, term, self._in_lanes)
-            if self._form.levels:  # the rest is summed by itself, or it would be rounded away
-                pieces = cast(pieces, accumulator.dtype)
-                pieces = algebra.case(algebra.less(start, first), pieces, accumulator.identity)
-                running = algebra.apply(combine, running, pieces)
+            if first is not start:  # the rest is summed by itself, or it would be rounded away
+                bulk = cast(bulk, accumulator.dtype)
+                bulk = algebra.case(algebra.less(start, first), bulk, accumulator.identity)
+                running = algebra.apply(combine, running, bulk)
             totals.append(running)
         count = total(size, const(scatter.include_self))
         result = reduce.finish(totals, count, scatter.out.dtype)
         return result if scatter.include_self else algebra.case(is_hit, result, scatter.base)
+
+    def _bulk(
+        self,
+        accumulator: Accumulator,
+        rank: Expr,
+        term: Expr,
+        start: Expr,
+        stop: Expr,
+        along: list[Expr],
+    ) -> tuple[Expr, Expr]:
+        """Where a group's whole pieces end, and their reduction. Short groups have none."""
+        first, bulk = start, self._for_pieces(accumulator).identity
+        for level, partial in reversed(list(enumerate(self._partials_of(accumulator), 1))):
+            length, slot = const(self._machine.piece**level), variable(-1, partial.shape[0])
+            lowest, count = (floordiv(n, length) for n in (first, difference(stop, first)))
+            piece = load(partial, [slot, *along])
+            bulk = algebra.fold(
+                accumulator.combine, bulk, slot, lowest, total(lowest, count), piece
+            )
+            first = total(first, product(count, length))
+        if self._form.is_long and not self._form.levels and _rounds(accumulator):
+            count = floordiv(difference(stop, start), const(self._machine.piece))
+            first = total(start, product(count, const(self._machine.piece)))
+            bulk = self._reduced(accumulator, rank, term, start, count)
+        return first, bulk
+
+    def _reduced(
+        self, accumulator: Accumulator, step: Expr, term: Expr, start: Expr, pieces: Expr
+    ) -> Expr:
+        """The terms of so many whole pieces. A sum takes them in short runs, to keep its digits."""
+        combine, wide, piece = (
+            accumulator.combine,
+            self._for_pieces(accumulator),
+            self._machine.piece,
+        )
+        length = min(_RUN, piece) if _rounds(accumulator) and not self._in_lanes else piece
+        run = variable(-2, self._grouping.count)
+        first = total(start, product(run, const(length)))
+        stop, identity = total(first, const(length)), identity_of(combine, term.dtype)
+        value = algebra.fold(combine, identity, step, first, stop, term, self._in_lanes)
+        runs = product(pieces, const(piece // length))
+        return algebra.fold(combine, wide.identity, run, ZERO, runs, cast(value, wide.dtype))
 
     def _for_pieces(self, accumulator: Accumulator) -> Accumulator:
         return accumulator.for_long_sums() if self._machine.doubles_long_sums else accumulator
@@ -175,18 +211,12 @@ class _Lowered:
             step = variable(-1, smaller.shape[0])
             start = floordiv(start, const(piece ** (level - 1)))
             term = load(smaller, [step, *along])
-        combine, identity = accumulator.combine, identity_of(accumulator.combine, term.dtype)
-        if self._in_lanes or piece <= _RUN or combine is not Op.ADD:
-            stop = algebra.where(is_whole, total(start, const(piece)), start)
-            value = algebra.fold(combine, identity, step, start, stop, term, self._in_lanes)
-            value = cast(value, wide.dtype)
-        else:
-            run = variable(-2, const(piece // _RUN))
-            first = total(start, product(run, const(_RUN)))
-            value = algebra.fold(combine, identity, step, first, total(first, const(_RUN)), term)
-            runs = algebra.where(is_whole, run.extent, ZERO)
-            value = algebra.fold(combine, wide.identity, run, ZERO, runs, cast(value, wide.dtype))
+        value = self._reduced(accumulator, step, term, start, cast(is_whole, INT64))
         self._partials[out] = Filler(
             Gather(out, value), self._machine, product(*rows.scatter.extents)
         )
         return out
+
+
+def _rounds(accumulator: Accumulator) -> bool:
+    return accumulator.combine is Op.ADD and not dtypes.is_exact(accumulator.dtype)

@@ -20,7 +20,8 @@ class Form(NamedTuple):
     """What a run's ids turned out to be like. Each form has its own kernels."""
 
     is_sorted: bool
-    levels: int  # of pieces, in which long groups are reduced first
+    levels: int = 0  # of pieces, which a kernel of their own reduces first
+    is_long: bool = False  # some group is too long to be summed in order
 
 
 class Grouping:
@@ -49,7 +50,7 @@ class Grouping:
         """For updates that come sorted, and are too few to hold a hub."""
         count, rows = self._sizes(sizes)
         if self._known and not self._machine.piece_levels(count, rows, self.offsets.dtype):
-            return Form(self._known.order is None, levels=0)
+            return Form(self._known.order is None)
         return None
 
     def bind(self, sizes: Env) -> Callable[[Env], Form]:
@@ -62,7 +63,7 @@ class Grouping:
             if self not in env:
                 offsets, order = sort(env)
                 env[self.offsets], env[self.order] = offsets, order
-                env[self] = Form(order is None, levels(offsets) if levels else 0)
+                env[self] = Form(order is None, *(levels(offsets) if levels else ()))
                 for level in range(1, env[self].levels + 1):
                     env[self.pieces(level)] = machine.piece_keys(
                         offsets, count, machine.piece**level

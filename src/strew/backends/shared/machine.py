@@ -16,6 +16,8 @@ from strew.ir.statements import Gather
 Stored = Any  # an array in the machine's memory
 # From keys: where each group starts, and the positions in key order (None if they already are).
 Sorter = Callable[[Stored], tuple[Stored, Stored | None]]
+# From offsets: how many levels of pieces their groups need, and whether any group is long.
+Levels = Callable[[Stored], tuple[int, bool]]
 
 
 class Machine(abc.ABC):
@@ -37,8 +39,8 @@ class Machine(abc.ABC):
     def sorter(self, count: int, groups: int, dtype: DType) -> Sorter: ...
 
     @abc.abstractmethod
-    def piece_levels(self, count: int, groups: int, dtype: DType) -> Callable[[Stored], int] | None:
-        """From offsets, how many levels of pieces their groups need. None if none can."""
+    def piece_levels(self, count: int, groups: int, dtype: DType) -> Levels | None:
+        """None if no group can be long."""
 
     @abc.abstractmethod
     def piece_keys(self, offsets: Stored, count: int, size: int) -> Stored:
