@@ -1,6 +1,7 @@
 """What a call updates, and a later call reads, is an input and an output of the file."""
 
 import copy
+import dataclasses
 import types
 
 import onnx
@@ -241,3 +242,29 @@ def test_a_call_that_returns_nothing_keeps_its_updates_even_in_inference_mode():
     with torch.inference_mode():
         program = strew.torch.export(Holder(step), vectors()[0], verbose=False)
     assert program(torch.ones(3), torch.ones(3))[0].tolist() == [2, 2, 2]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    total: torch.Tensor
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_state_in_slots(in_place):
+    def step(module, x):
+        result = x + module.cache.total
+        module.cache.total = module.cache.total.add_(x) if in_place else result * 2
+        return result
+
+    module = Holder(step)
+    module.cache = Slotted(torch.ones(3))
+    assert_follows(module, [(torch.ones(3),)] * 3, ["cache.total"])
+
+
+def test_a_counter_that_two_calls_do_not_show_is_named():
+    def step(module, x):
+        module.count += 1
+        return x * (2 if module.count > 2 else 1)
+
+    with pytest.warns(UserWarning, match="a call changes 'count'"):
+        strew.torch.export(Holder(step), (torch.ones(3),), verbose=False)

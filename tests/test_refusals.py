@@ -127,3 +127,17 @@ def test_an_export(function, good, bad, exporter):
         function(*bad)
     with pytest.raises(strew.StrewError):
         run(program, bad)
+
+
+@pytest.mark.parametrize("exporter", [strew.torch.export, with_table])
+def test_a_number_written_through_a_mask_of_another_length(exporter):
+    def clear(x, mask):
+        x = x.clone()
+        x[mask] = 0
+        return x
+
+    examples = [(torch.ones(n, 3), torch.arange(n) % 2 == 0) for n in (5, 1, 0)]
+    program = assert_exports(clear, *examples, exporter=exporter)
+    for rows, flags in [(4, 1), (1, 4)]:
+        with pytest.raises(strew.StrewError):
+            run(program, (torch.ones(rows, 3), torch.ones(flags, dtype=torch.bool)))

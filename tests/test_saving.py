@@ -12,7 +12,7 @@ import onnx
 import pytest
 import torch
 from click.testing import CliRunner
-from helpers import assert_same
+from helpers import MODELS, assert_same
 
 import strew
 from strew import files
@@ -199,6 +199,14 @@ def test_standard_output_is_written_through():
     with Path("redirected").open("wb") as stream:
         subprocess.run([sys.executable, "-c", program], stdout=stream, check=True)
     assert Path("redirected").read_bytes() == b"model" and Path("stdout").is_symlink()
+
+
+def test_a_report_stays_out_of_a_file_on_standard_output():
+    path = MODELS / "idioms" / "index_add.dynamo.onnx"
+    command = [sys.executable, "-m", "strew", "optimize", path, "/dev/stdout", "--no-verify"]
+    done = subprocess.run(command, capture_output=True, check=True)
+    assert done.stdout == strew.optimize(path, verify=False).model.SerializeToString()
+    assert b"Wrote" in done.stderr
 
 
 def test_a_pipe_gets_the_weights_inside_the_model():

@@ -20,6 +20,9 @@ from strew.ir.expr import Buffer, Expr, Op, const, load
 from strew.ir.program import Program
 
 Label = int | str | None  # of an extent. PyTorch traced extents with one label as equal.
+# Gives the mask of a `masked_fill` as it is. Like any call, it checks the labels of both tensors.
+MASK_OF_FILL = "masked_fill.default"
+_LOWERINGS = INDEXING | {MASK_OF_FILL: lambda _, tensor, mask: mask}
 
 
 def is_call(node: onnx_ir.Node | None) -> bool:
@@ -41,7 +44,7 @@ def _lower(compose: Composer, name: str, args: list[Any], kwargs: dict[str, Any]
     if name.startswith(OWN_PREFIX):
         return lower_array_function(compose, *args)
     try:
-        results = INDEXING[name](compose, *args, **kwargs)
+        results = _LOWERINGS[name](compose, *args, **kwargs)
     except StrewError as error:
         raise at_node(error, f"aten.{name.removesuffix('.default')}") from None
     return [results] if isinstance(results, Buffer) else list(results)

@@ -55,6 +55,13 @@ def compare(module: torch.nn.Module, program: Any, state: State) -> None:
             + f". A call changes {lost}, which the file does not carry. State must be a tensor "
             "that the module holds before its first call" * bool(lost)
         )
+    held = holdings.tensors(module)  # of these, the trace shows that no result depends on them
+    if unseen := [name for name in reference.not_carried if name not in held]:
+        warnings.warn(
+            f"a call changes {', '.join(map(repr, unseen))}, which the file does not carry. Two "
+            "calls agree with PyTorch. If a later one depends on it, keep it in a buffer",
+            stacklevel=3,
+        )
     return None
 
 

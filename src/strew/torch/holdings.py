@@ -9,7 +9,7 @@ import copy
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -18,7 +18,35 @@ _REGISTRIES = frozenset(["_parameters", "_buffers", "_modules"])
 _MACHINERY = frozenset(vars(torch.nn.Module())) - _REGISTRIES
 _LIBRARIES = sys.stdlib_module_names | {"torch"}
 
-Container = dict[Any, Any] | list[Any] | collections.deque[Any]
+Container = MutableMapping[Any, Any] | list[Any] | collections.deque[Any]
+
+
+class _Attributes(MutableMapping[str, Any]):
+    """`vars`, for an object that keeps attributes in slots."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def __iter__(self) -> Iterator[str]:
+        members = (m for kind in type(self._owner).__mro__ for m in vars(kind).values())
+        slots = [m.__name__ for m in members if isinstance(m, types.MemberDescriptorType)]
+        names = [*getattr(self._owner, "__dict__", ()), *slots]
+        return (name for name in names if hasattr(self._owner, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._owner, name)
+
+    def __copy__(self) -> dict[str, Any]:
+        return dict(self)
 
 
 def leaves(module: torch.nn.Module) -> dict[str, Any]:
@@ -50,11 +78,11 @@ def restored(module: torch.nn.Module) -> Iterator[None]:
         for part, before in saved:
             if _identities(part) != _identities(before):
                 part.clear()
-                (part.update if isinstance(part, dict) else part.extend)(before)
+                (part.update if isinstance(part, MutableMapping) else part.extend)(before)
 
 
 def _entries(part: Container) -> Iterable[tuple[Any, Any]]:
-    return part.items() if isinstance(part, dict) else enumerate(part)
+    return part.items() if isinstance(part, MutableMapping) else enumerate(part)
 
 
 def _identities(part: Container) -> list[tuple[Any, int]]:
@@ -65,7 +93,8 @@ def _has_own_attributes(value: object) -> bool:
     """A cache object has. The insides of a logger or a function are not the module's."""
     if isinstance(value, torch.nn.Module | types.SimpleNamespace):
         return True
-    if isinstance(value, type | torch.Tensor) or not hasattr(value, "__dict__"):
+    has_any = hasattr(value, "__dict__") or bool(getattr(value, "__slots__", None))
+    if isinstance(value, type | torch.Tensor) or not has_any:
         return False
     return type(value).__module__.partition(".")[0] not in _LIBRARIES
 
@@ -80,13 +109,13 @@ def _walk(module: torch.nn.Module, new: Callable[[str, Any], Any]) -> list[Conta
             is_same = all(map(operator.is_, items, value))
             return value if is_same else getattr(value, "_make", type(value))(items)
         if isinstance(value, dict | list | collections.deque):
-            part = value
+            part: Container = value
         elif _has_own_attributes(value):
-            part = vars(value)
+            part = _Attributes(value) if getattr(value, "__slots__", ()) else vars(value)
         else:
             return new(".".join(map(str, path)), value)
-        if id(part) not in seen:
-            seen[id(part)] = part
+        if id(value) not in seen:
+            seen[id(value)] = part
             is_module = isinstance(value, torch.nn.Module)
             for key, item in list(_entries(part)):
                 if not (is_module and key in _MACHINERY):

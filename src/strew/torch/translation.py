@@ -98,6 +98,8 @@ def _table(translate: Callable[[str, list[onnx_ir.Value], str], Sequence[onnx_ir
         return fills.fill(recorder().opset, translation("copy.default"), self, value)
 
     def masked_fill(self: Any, mask: Any, value: Any) -> Any:
+        if not mask.shape.is_static():  # `x[mask] = 0` comes this way, and broadcasts nothing
+            (mask,) = translation(calls.MASK_OF_FILL)(self, mask)
         return fills.masked_fill(recorder().opset, self, mask, value)
 
     own = (placeholders.OWN_PREFIX + name for name in operators.NAMES)
