@@ -161,11 +161,8 @@ def viewed(tensor: Tensor) -> Array:
             return np.empty(tensor.shape, dtype)
         if not tensor._is_zerotensor():  # autograd's zeros need none
             raise InputError(f"a tensor of shape {list(tensor.shape)} has no memory")
-        tensor = (
-            sys.modules["torch"]
-            .empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-            .zero_()
-        )
+        torch, layout = sys.modules["torch"], (tensor.shape, tensor.stride())
+        tensor = torch.empty_strided(*layout, dtype=tensor.dtype, device="cpu").zero_()
     array = np.asarray(_Elements(tensor, dtype))
     return array if array.dtype is dtype else array.view(dtype)
 

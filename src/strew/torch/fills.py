@@ -25,12 +25,17 @@ def fill(op: Any, copy: Callable[..., Any], self: Any, value: Any) -> Any:
 
 def masked_fill(op: Any, self: Any, mask: Any, value: Any) -> Any:
     dtype = self.dtype.numpy()
-    value = _element(op, value, self.dtype, lambda x, v: x.masked_fill(torch.tensor(True), v))
+    value = masked(op, self, value)
     if dtype.name in _SELECTABLE:
         return op.Where(mask, value, self)
     wide = dtypes.INT64 if dtype == dtypes.UINT64 else computing_type(dtype)
     sides = (op.Cast(side, to=onnx_ir.DataType.from_numpy(wide)) for side in (value, self))
     return op.Cast(op.Where(mask, *sides), to=self.dtype)
+
+
+def masked(op: Any, self: Any, value: Any) -> Any:
+    """The element that `masked_fill` writes."""
+    return _element(op, value, self.dtype, lambda x, v: x.masked_fill(torch.tensor(True), v))
 
 
 def _element(op: Any, value: Any, dtype: onnx_ir.DataType, write: Callable[..., Any]) -> Any:

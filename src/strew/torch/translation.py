@@ -98,9 +98,13 @@ def _table(translate: Callable[[str, list[onnx_ir.Value], str], Sequence[onnx_ir
         return fills.fill(recorder().opset, translation("copy.default"), self, value)
 
     def masked_fill(self: Any, mask: Any, value: Any) -> Any:
-        if not mask.shape.is_static():  # `x[mask] = 0` comes this way, and broadcasts nothing
-            (mask,) = translation(calls.MASK_OF_FILL)(self, mask)
-        return fills.masked_fill(recorder().opset, self, mask, value)
+        op = recorder().opset
+        if mask.shape.is_static():
+            return fills.masked_fill(op, self, mask, value)
+        # `x[mask] = 0` comes this way too. It must check its mask, and has a faster form.
+        if mask.shape == self.shape:
+            return translation("index_put.default")(self, [mask], fills.masked(op, self, value))
+        return fills.masked_fill(op, self, *translation(calls.MASK_OF_FILL)(self, mask), value)
 
     own = (placeholders.OWN_PREFIX + name for name in operators.NAMES)
     return {overload(name): translation(name) for name in (*INDEXING, *own)} | {
