@@ -104,7 +104,8 @@ def _table(translate: Callable[[str, list[onnx_ir.Value], str], Sequence[onnx_ir
         # `x[mask] = 0` comes this way too. It must check its mask, and has a faster form.
         if mask.shape == self.shape:
             return translation("index_put.default")(self, [mask], fills.masked(op, self, value))
-        return fills.masked_fill(op, self, *translation(calls.MASK_OF_FILL)(self, mask), value)
+        (mask,) = translation(calls.MASK_OF_FILL)(self, mask)
+        return fills.masked_fill(op, self, mask, value)
 
     own = (placeholders.OWN_PREFIX + name for name in operators.NAMES)
     return {overload(name): translation(name) for name in (*INDEXING, *own)} | {
