@@ -161,7 +161,7 @@ def test_a_sessions_input_can_be_resized():
 
 def test_a_results_memory_is_used_again_only_when_it_is_free():
     def result(number):
-        return strew.take(torch.full((3, 100_000), float(number)), IDS)
+        return strew.take(torch.full((3, 600_000), float(number)), IDS)
 
     strew.release_memory()
     address = result(0).data_ptr()
@@ -181,8 +181,8 @@ def test_a_results_memory_is_used_again_only_when_it_is_free():
 
 def test_a_saved_result_holds_nothing_of_an_earlier_one():
     strew.release_memory()
-    strew.take(torch.full((3, 100_000), 7.0), IDS)
-    torch.save(strew.take(torch.zeros(3, 97_000), IDS), saved := io.BytesIO())
+    strew.take(torch.full((3, 600_000), 7.0), IDS)
+    torch.save(strew.take(torch.zeros(3, 580_000), IDS), saved := io.BytesIO())
     assert np.float32([7, 7]).tobytes() not in saved.getvalue()
 
 
