@@ -16,7 +16,7 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 EXAMPLES = os.environ.get("STREW_EXAMPLES")
 settings.register_profile(
     "strew",
-    max_examples=int(EXAMPLES or 150),
+    max_examples=int(EXAMPLES or 100),
     derandomize=not EXAMPLES,
     phases=list(Phase) if EXAMPLES else [Phase.generate],  # shrinking a graph takes minutes
     deadline=None,

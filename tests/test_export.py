@@ -53,7 +53,9 @@ def every_reduction(table, ids, rows):
 @pytest.mark.parametrize("exporter", ["strew", "table"])
 def test_a_sample_of_each_operator_from_pytorch(dtype, exporter):
     choose = random.Random(f"{dtype} {exporter}").choice
-    found = (opinfo.samples_of(name, dtype) for name in sorted(opinfo.OPERATORS))
+    # The exporters take turns, to keep this quick. `make opinfo` gives every sample to both.
+    turn = (list(opinfo.DTYPES).index(dtype) + (exporter == "table")) % 2
+    found = (opinfo.samples_of(name, dtype) for name in sorted(opinfo.OPERATORS)[turn::2])
     opinfo.check([choose(samples) for samples in found if samples], exporter, dynamic=True)
 
 
